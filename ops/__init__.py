@@ -1,0 +1,30 @@
+"""The maths that models share. Knows no model and no file.
+
+Shapes throughout the project: B batch, T new tokens or frames, S keys, D model width,
+H query heads, K key/value heads, Dh head size, V vocabulary.
+"""
+
+from .attention import Attention, causal_mask
+from .blocks import dequantize
+from .cache import KVCache
+from .feed_forward import FeedForward, GatedFeedForward
+from .log_mel import LogMel
+from .norms import LayerNorm, RMSNorm
+from .rope import Llama3Scaling, Rope, RopeConfig, Rotate, Yarn
+
+__all__ = [
+    "Attention",
+    "FeedForward",
+    "GatedFeedForward",
+    "KVCache",
+    "LayerNorm",
+    "Llama3Scaling",
+    "LogMel",
+    "RMSNorm",
+    "Rope",
+    "RopeConfig",
+    "Rotate",
+    "Yarn",
+    "causal_mask",
+    "dequantize",
+]

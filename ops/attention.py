@@ -1,0 +1,63 @@
+"""One attention for every model: grouped-query, causal, padded and cross."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .norms import at_least_float32
+
+
+def causal_mask(slots: Tensor, keys: int) -> Tensor:
+    """[B, T, S]: the query in each of `slots` [B, T] sees the keys up to its own."""
+    return torch.arange(keys, device=slots.device) <= slots[..., None]
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """[B, size]: True on the first `lengths` [B] entries of each row."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+class Attention(nn.Module):
+    """softmax(q·kᵀ · scale + bias) · v, where each run of H / K query heads shares a key/value head.
+
+    It runs through SDPA, unless `explicit` is set or a hook watches `probs`: only the explicit
+    path has probabilities [B, H, T, S] to look at. A query that sees no key gives zeros.
+    """
+
+    def __init__(self, scale: float, dropout: float = 0.0, explicit: bool = False) -> None:
+        super().__init__()
+        self.scale, self.dropout, self.explicit = scale, dropout, explicit
+        self.probs = nn.Identity()
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """q [B, T, H, Dh] and k, v [B, S, K, Dh] to [B, T, H·Dh].
+
+        `mask` [B, T or 1, S] is True where a key is visible; None shows all. `bias` is [B, H, T, S].
+        """
+        watched = self.probs._forward_hooks or self.probs._forward_pre_hooks
+        attend = self._explicit if self.explicit or watched else self._sdpa
+        mask = None if mask is None else mask[:, None]
+        heads = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, bias)
+        return heads.transpose(1, 2).flatten(2)
+
+    def _explicit(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+        group, wide = q.shape[1] // k.shape[1], at_least_float32(q.dtype)
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        scores = q.to(wide) @ k.to(wide).mT * self.scale
+        if bias is not None:
+            scores = scores + bias
+        if mask is None:
+            probs = scores.softmax(-1)
+        else:
+            probs = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
+        return F.dropout(self.probs(probs.to(v.dtype)), self.dropout, self.training) @ v
+
+    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+        if bias is not None:
+            mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
+        dropout = self.dropout if self.training else 0.0
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
+        )

@@ -1,0 +1,137 @@
+"""ggml's block formats. Each function splits blocks [N, bytes] into their fields.
+
+All the common formats are one formula, value = scale · code − minimum, with a scale and perhaps a
+minimum for each group of 16 or 32 codes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from .errors import RefzooError
+
+PLAIN_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+}
+
+
+class Fields(NamedTuple):
+    codes: Tensor  # int8 [N, values]
+    scales: Tensor  # float32 [N, groups]
+    minimums: Tensor | None = None  # float32 [N, groups]
+
+
+def block_size(kind: str) -> tuple[int, int]:
+    """Values and bytes in one block."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
+def unpack(data: Tensor, bits: int, run: int) -> Tensor:
+    """Bytes [N, n] to their `bits`-wide fields. Each `run` bytes give their lowest fields first, then the next."""
+    runs = data.unflatten(1, (-1, run))
+    fields = torch.stack([runs >> shift for shift in range(0, 8, bits)], 2) & (2**bits - 1)
+    return fields.flatten(1).view(torch.int8)
+
+
+def half(data: Tensor) -> Tensor:
+    return data.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+
+
+def q8_0(blocks: Tensor) -> Fields:
+    d, codes = blocks.split([2, 32], 1)
+    return Fields(codes.view(torch.int8), half(d))
+
+
+def q4_0(blocks: Tensor) -> Fields:
+    d, low = blocks.split([2, 16], 1)
+    return Fields(unpack(low, 4, 16) - 8, half(d))
+
+
+def q4_1(blocks: Tensor) -> Fields:
+    d, offset, low = blocks.split([2, 2, 16], 1)
+    return Fields(unpack(low, 4, 16), half(d), -half(offset))
+
+
+def q5_0(blocks: Tensor) -> Fields:
+    d, high, low = blocks.split([2, 4, 16], 1)
+    return Fields((unpack(low, 4, 16) | unpack(high, 1, 1) << 4) - 16, half(d))
+
+
+def q5_1(blocks: Tensor) -> Fields:
+    d, offset, high, low = blocks.split([2, 2, 4, 16], 1)
+    return Fields(unpack(low, 4, 16) | unpack(high, 1, 1) << 4, half(d), -half(offset))
+
+
+def q2_k(blocks: Tensor) -> Fields:
+    groups, low, d, d_min = blocks.split([16, 64, 2, 2], 1)
+    return Fields(unpack(low, 2, 32), half(d) * (groups & 15), half(d_min) * (groups >> 4))
+
+
+def q3_k(blocks: Tensor) -> Fields:
+    high, low, scales_low, scales_high, d = blocks.split([32, 64, 8, 4, 2], 1)
+    scales = (unpack(scales_low, 4, 8) | unpack(scales_high, 2, 4) << 4) - 32
+    return Fields((unpack(low, 2, 32) | unpack(high, 1, 32) << 2) - 4, half(d) * scales)
+
+
+def six_bit_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Eight scales and eight minimums from 12 bytes. The last four of each borrow the first four's top bits."""
+    scales, minimums, rest = groups.split(4, 1)
+    return (
+        torch.cat((scales & 63, rest & 15 | scales >> 6 << 4), 1),
+        torch.cat((minimums & 63, rest >> 4 | minimums >> 6 << 4), 1),
+    )
+
+
+def q4_k(blocks: Tensor) -> Fields:
+    d, d_min, groups, low = blocks.split([2, 2, 12, 128], 1)
+    scales, minimums = six_bit_groups(groups)
+    return Fields(unpack(low, 4, 32), half(d) * scales, half(d_min) * minimums)
+
+
+def q5_k(blocks: Tensor) -> Fields:
+    d, d_min, groups, high, low = blocks.split([2, 2, 12, 32, 128], 1)
+    scales, minimums = six_bit_groups(groups)
+    return Fields(unpack(low, 4, 32) | unpack(high, 1, 32) << 4, half(d) * scales, half(d_min) * minimums)
+
+
+def q6_k(blocks: Tensor) -> Fields:
+    low, high, scales, d = blocks.split([128, 64, 16, 2], 1)
+    return Fields((unpack(low, 4, 64) | unpack(high, 2, 32) << 4) - 32, half(d) * scales.view(torch.int8))
+
+
+FORMATS: dict[str, Callable[[Tensor], Fields]] = {
+    split.__name__.upper(): split for split in (q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k)
+}
+
+
+def dequantize(data: Tensor, kind: str) -> Tensor:
+    """Rows of bytes [..., n] to rows of values: float32 for a block type such as "Q4_K", else the stored dtype."""
+    if kind in PLAIN_TYPES:
+        return data.view(PLAIN_TYPES[kind])
+    if kind not in FORMATS:
+        return _dequantize_with_gguf(data, kind)
+    codes, scales, minimums = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
+    values = codes.float().unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None])
+    if minimums is not None:
+        values -= minimums[..., None]
+    return values.reshape(*data.shape[:-1], -1)
+
+
+def _dequantize_with_gguf(data: Tensor, kind: str) -> Tensor:
+    try:
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(data.cpu().numpy(), gguf.GGMLQuantizationType[kind])
+    except (KeyError, NotImplementedError):
+        raise RefzooError(f"block type {kind} cannot be dequantised; use another file, such as Q8_0") from None
+    return torch.from_numpy(values).to(data.device)
