@@ -12,6 +12,8 @@ from refzoo.ops.errors import require
 
 from .qwen3 import Backbone, Qwen3Config
 
+QUESTION_TYPES = ("choice", "noul", "score")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Decision2Config:

@@ -5,6 +5,7 @@ minimum for each group of 16 or 32 codes.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import gguf
@@ -23,6 +24,8 @@ PLAIN_TYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
 
 
@@ -113,6 +116,16 @@ def q6_k(blocks: Tensor) -> Fields:
 FORMATS: dict[str, Callable[[Tensor], Fields]] = {
     split.__name__.upper(): split for split in (q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k)
 }
+
+
+@cache
+def can_dequantize(kind: str) -> bool:
+    try:
+        return (
+            kind in PLAIN_TYPES or dequantize(torch.zeros(1, block_size(kind)[1], dtype=torch.uint8), kind).numel() > 0
+        )
+    except (KeyError, RefzooError):
+        return False
 
 
 def dequantize(data: Tensor, kind: str) -> Tensor:

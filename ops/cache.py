@@ -59,7 +59,7 @@ class KVCache:
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Keeps the first `lengths` tokens of each row: drops padding, or returns to a shared prefix."""
         kept = torch.as_tensor(lengths)
-        require(0 <= kept.min() and kept.max() <= self.span, f"cannot rewind {self.span} cached tokens to {lengths}")
+        require(kept.min() >= 0 and kept.max() <= self.span, f"cannot rewind {self.span} cached tokens to {lengths}")
         self.lengths.copy_(kept)
         if not self.static:
             self.span = int(kept.max())

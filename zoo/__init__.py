@@ -1,0 +1,69 @@
+"""Readable PyTorch reference modules for Qwen3, Llama, Decision 2.0 and Cohere Transcribe."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .audio import read_audio
+    from .decision import DecisionModel
+    from .decoding import Sampling, generate_tokens
+    from .hooks import capture, patch
+    from .inspection import inspect
+    from .language import Generation, LanguageModel
+    from .loading import load, load_config, load_state_dict, load_tokenizer
+    from .ops.errors import RefzooError
+    from .speech import SpeechModel
+    from .steps import CachedStep
+    from .tiny_models import tiny
+    from .transcript import Transcript
+
+__version__ = "0.1.0"
+__all__ = [
+    "CachedStep",
+    "DecisionModel",
+    "Generation",
+    "LanguageModel",
+    "RefzooError",
+    "Sampling",
+    "SpeechModel",
+    "Transcript",
+    "capture",
+    "generate_tokens",
+    "inspect",
+    "load",
+    "load_config",
+    "load_state_dict",
+    "load_tokenizer",
+    "patch",
+    "read_audio",
+    "tiny",
+]
+
+# Each name is imported on first use, so that `refzoo --help` does not wait for torch.
+_HOMES = {
+    "audio": ("read_audio",),
+    "decision": ("DecisionModel",),
+    "decoding": ("Sampling", "generate_tokens"),
+    "hooks": ("capture", "patch"),
+    "inspection": ("inspect",),
+    "language": ("Generation", "LanguageModel"),
+    "loading": ("load", "load_config", "load_state_dict", "load_tokenizer"),
+    "ops.errors": ("RefzooError",),
+    "speech": ("SpeechModel",),
+    "steps": ("CachedStep",),
+    "tiny_models": ("tiny",),
+    "transcript": ("Transcript",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("models", "ops"):
+        return import_module(f".{name}", __name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module 'refzoo' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "models", "ops"]

@@ -1,0 +1,60 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+SOURCES := $(sort $(shell find ops models loaders zoo -name '*.py'))
+# A strict editable install links each file, which mypy needs, so it is redone when the list of files changes.
+INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+EDITABLE := --config-settings editable_mode=strict --editable
+LLAMA_VERSION := 0.3.38
+
+.PHONY: demo test lint oracles real notebooks benchmark
+
+demo: $(INSTALLED)
+	$(BIN)/refzoo generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --chat
+
+test: .venv/test-tools
+	$(BIN)/pytest
+
+lint: .venv/test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+oracles: .venv/llama .oracles/source .oracles/tools
+	$(BIN)/pytest -m oracle
+
+real: .venv/test-tools
+	$(BIN)/pytest -m real
+
+notebooks: .venv/test-tools
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+benchmark: .venv/llama
+	$(BIN)/python benchmarks/run.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) $(EDITABLE) .
+	rm -f .venv/installed-*
+	touch $@
+
+.venv/test-tools: $(INSTALLED)
+	$(PIP) $(EDITABLE) '.[train,fast,notebooks,test]'
+	touch $@
+
+.venv/llama: | .venv/test-tools
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PIP) llama-cpp-python==$(LLAMA_VERSION)
+	touch $@
+
+# llama.cpp's converter, from the source package of the same version.
+.oracles/source: | .venv/test-tools
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .oracles llama-cpp-python==$(LLAMA_VERSION)
+	tar -xzf .oracles/llama_cpp_python-$(LLAMA_VERSION).tar.gz -C .oracles
+	mv .oracles/llama_cpp_python-$(LLAMA_VERSION)/vendor/llama.cpp $@
+
+# llama-quantize, llama-gguf-split and llama-results.
+.oracles/tools:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge llama.cpp

@@ -1,0 +1,138 @@
+"""Decision 2.0 as its publisher packs it: a config.json that points to a backbone, a head and their settings."""
+
+import hashlib
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from refzoo.models import Decision2Config
+from refzoo.models.decision2 import QUESTION_TYPES
+from refzoo.ops.errors import require
+
+from ..checkpoint import Checkpoint, Export, Weights
+from ..folder_writer import dtype_name, own_section, read_own_metadata, write_weights
+from ..folders import Folder
+from ..json_files import write_json
+from ..settings import Settings
+from ..tokenizer import token_id_settings, write_tokenizer
+from .refusals import ADAPTER
+from .text_folder import config_keys, read_config
+
+POINTER = {"decision_format": "vllm-sr-decision", "format_version": 2, "package_schema": "dev2-package/1"}
+HEAD = {"prompt_version": "decision2-segmented-options-global-query-v1", "head_variant": "shared"}
+ARCHITECTURE = "{}-text-endpoints-global-query-shared-bilinear-mlp"
+SCORE_BIAS = {"format": "dev2-score-bias-v1"}
+CALIBRATION = {"calibration_version": "decision2-per-type-temperature/1"}
+
+
+def file_name(name: str) -> str:
+    return name.partition(".")[2]  # `model.` and `head.` are files of their own
+
+
+def recognise(folder: Folder) -> bool:
+    with folder.settings("config.json") as pointer:
+        return "decision_format" in pointer
+
+
+def read(folder: Folder) -> Checkpoint:
+    with folder.settings("config.json") as pointer:
+        pointer.expect(POINTER)
+        require("adapter" not in pointer, ADAPTER)
+        pointer.section("tokenizer").expect({"json": "tokenizer.json"})
+        backbone_file, head_file = pointer.section("backbone").get("config", str), pointer.get("model_config", str)
+        heads = pointer.section("decision_weights")
+        files = [*pointer.section("backbone").texts("weights"), heads.get("decision_head", str)]
+        heads.refuse_unread()
+        calibration = pointer.section("calibration").get("temperature_file", str) if "calibration" in pointer else None
+        limit, manifest = pointer.size("max_input_tokens"), pointer.get("manifest", str, "MODEL_MANIFEST.json")
+        metadata = read_own_metadata(pointer) | (
+            {"name": pointer.get("model_name", str)} if "model_name" in pointer else {}
+        )
+        eps = pointer.section("refzoo").number("layer_norm_eps", 1e-5)
+    with folder.settings(backbone_file) as settings:
+        backbone = read_config(settings)
+    with folder.settings(head_file) as head:
+        require(head.get("checkpoint_format", str, "full") == "full", f"checkpoint_format is not 'full': {ADAPTER}")
+        head.expect(
+            HEAD | {"architecture": ARCHITECTURE.format(backbone.model_type), "readout": None, "dec_residual": None}
+        )
+        sizes = {"head_dim": head.size("head_dim"), "max_options": head.size("max_options", 255)}
+    config = Decision2Config(
+        backbone=backbone,
+        **sizes,  # type: ignore[arg-type]
+        layer_norm_eps=eps,
+        max_input_tokens=min(limit, backbone.context),
+        score_bias=_read_score_bias(folder, manifest),
+        temperatures=_read_temperatures(folder, calibration) if calibration else {},
+    )
+    return Checkpoint(folder, config, lambda: Weights(folder.tensors(files), file_name), metadata)
+
+
+def _read_score_bias(folder: Folder, manifest_file: str) -> dict[int, tuple[float, ...]]:
+    with folder.settings(manifest_file, optional=True) as manifest:
+        listed = manifest.section("score_bias").get("file", str, "")
+    with folder.settings(listed or "score_bias.json", optional=not listed) as settings:
+        settings.expect(SCORE_BIAS)
+        offsets, bias = settings.section("offsets"), {}
+        require("offsets" in settings or not settings.values, "the key offsets is missing")
+        for count in offsets.values:
+            levels = Settings({str(i): value for i, value in enumerate(offsets.get(count, list))}, f"offsets.{count}.")
+            require(count == str(len(levels.values)), f"offsets.{count} must have {count} numbers")
+            bias[int(count)] = tuple(levels.number(level, above=-math.inf) for level in levels.values)
+        return bias
+
+
+def _read_temperatures(folder: Folder, name: str) -> dict[str, float]:
+    with folder.settings(name) as settings:
+        settings.expect(CALIBRATION)
+        return {kind: settings.section("temperature_by_type").number(kind) for kind in QUESTION_TYPES}
+
+
+def write(export: Export, root: Path) -> None:
+    config: Decision2Config = export.config
+    model_type = config.backbone.model_type
+    if model_type != "qwen3":
+        warnings.warn(
+            "no other runtime knows a decision head on Llama, so only refzoo will load this package", stacklevel=2
+        )
+    head = [name for name in export.shapes if name.startswith("head.")]
+    write_weights(
+        export, root / "backbone/model.safetensors", [name for name in export.shapes if name not in head], file_name
+    )
+    write_weights(export, root / "decision_head.safetensors", head, file_name, "F32")
+    backbone = config_keys(config.backbone, "Model") | token_id_settings(export.tokenizer)
+    write_json(root / "backbone/config.json", backbone | {"dtype": dtype_name(export)})
+    sizes = {"head_dim": config.head_dim, "max_options": config.max_options, "backbone_model_type": model_type}
+    write_json(root / "decision_config.json", {"architecture": ARCHITECTURE.format(model_type)} | HEAD | sizes)
+    write_tokenizer(export.tokenizer, root)
+
+    fitted_to = {"model_sha256": _fingerprint(root)}
+    # Written also when empty: llama.cpp's converter needs the file.
+    write_json(root / "score_bias.json", SCORE_BIAS | fitted_to | {"fit": {}, "offsets": config.score_bias})
+    if config.temperatures:
+        by_type = {kind: config.temperatures.get(kind, 1.0) for kind in QUESTION_TYPES}
+        write_json(root / "calibration.json", CALIBRATION | fitted_to | {"temperature_by_type": by_type})
+    pointer: dict[str, Any] = {
+        "model_type": "decision2",
+        "architectures": ["Decision2Model"],
+        "model_name": export.metadata.get("name", "decision2"),
+        "runtime_family": "decision2-qwen-full",
+        "model_config": "decision_config.json",
+        "backbone": {"config": "backbone/config.json", "weights": ["backbone/model.safetensors"]},
+        "decision_weights": {"decision_head": "decision_head.safetensors"},
+        "tokenizer": {"config": "tokenizer_config.json", "json": "tokenizer.json"},
+        "max_input_tokens": config.max_input_tokens,
+        "calibration": {"temperature_file": "calibration.json"} if config.temperatures else None,
+    }
+    write_json(root / "config.json", POINTER | pointer | own_section(export, layer_norm_eps=config.layer_norm_eps))
+
+
+def _fingerprint(root: Path) -> str:
+    """The publisher's identity of a model: the hash of its files' hashes."""
+    hashes = {}
+    for path in filter(Path.is_file, root.rglob("*")):
+        with path.open("rb") as file:
+            hashes[path.relative_to(root).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256(json.dumps(hashes, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,27 @@
+"""What refzoo knows of and does not run, each with what would work instead."""
+
+from refzoo.ops.errors import RefzooError
+
+SUPPORTED = "refzoo runs Qwen3, Llama, Decision 2.0 on those backbones, and Cohere Transcribe"
+SLIDING_WINDOW = "sliding windows are not supported; use a checkpoint with full attention in every layer"
+LONGROPE = "LongRoPE is not supported; use a checkpoint with default, linear, Llama 3 or YaRN scaling"
+CLASSIFIER = "a classifier head, which is not supported; use the language model or a Decision 2.0 model"
+ADAPTER = "this is an adapter package, not a whole model; merge the adapter into its base model and load that"
+EXPERTS = "mixtures of experts (MoE) are not supported; use a dense model, such as Qwen/Qwen3-0.6B"
+QWEN35 = "Qwen3.5 backbones are not supported; use a Qwen3 model, or Decision-2.0-Kai-0.6B, which is built on one"
+
+
+def refuse_model_type(name: str) -> RefzooError:
+    """`name` is a `model_type` or a `general.architecture`."""
+    plain = name.lower().replace("_", "").replace(".", "")
+    if "qwen35" in plain:
+        reason = QWEN35
+    elif "moe" in plain or plain == "mixtral":
+        reason = EXPERTS
+    elif plain == "cohereasrv2":
+        reason = "Cohere Transcribe 2.0 is another network; use CohereLabs/cohere-transcribe-03-2026"
+    elif plain == "cohere-transcribe":
+        reason = "this is CrispASR's GGUF dialect; use transcribe.cpp's (handy-computer/cohere-transcribe-03-2026-gguf)"
+    else:
+        reason = f"{SUPPORTED}. `inspect` and load_state_dict(…, names='file') read any file"
+    return RefzooError(f"the architecture {name or '(none given)'} is not supported: {reason}")

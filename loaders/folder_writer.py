@@ -1,0 +1,61 @@
+"""What the folder dialects share: the weights file, and refzoo's own section of config.json."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from refzoo.ops.blocks import PLAIN_TYPES
+
+from .checkpoint import Export
+from .gguf_writer import cast, describing
+from .settings import FORMAT_VERSION, Settings
+
+# What an earlier checkpoint in the target folder may have left, that would be read as part of the new one.
+STALE = (
+    *(
+        f"{place}model{rest}"
+        for place in ("", "backbone/")
+        for rest in (".safetensors*", "-?????-of-?????.safetensors")
+    ),
+    "additional_chat_templates/*.jinja",
+    "backbone/config.json",
+    "calibration.json",
+    "chat_template.jinja",
+    "decision_config.json",
+    "decision_head.safetensors",
+    "generation_config.json",
+    "MODEL_MANIFEST.json",
+    "*processor_config.json",
+    "score_bias.json",
+    "special_tokens_map.json",
+)
+
+
+def write_weights(
+    export: Export, path: Path, names: Iterable[str], file_name: Callable[[str], str], kind: str | None = None
+) -> None:
+    tensors = {}
+    for name in names:
+        values = export.tensor(name)
+        dtype = PLAIN_TYPES[kind or export.kind] if values.is_floating_point() else values.dtype
+        stored = cast(name, values, dtype)
+        shared = name not in export.shapes or stored.untyped_storage().nbytes() != stored.nbytes
+        tensors[file_name(name)] = stored.clone() if shared else stored  # safetensors refuses shared memory
+    path.parent.mkdir(exist_ok=True)
+    save_file(tensors, path, {"format": "pt"})
+
+
+def dtype_name(export: Export) -> str:
+    return str(PLAIN_TYPES[export.kind]).removeprefix("torch.")
+
+
+def own_section(export: Export, **more: Any) -> dict[str, Any]:
+    return {"refzoo": {"format_version": FORMAT_VERSION, "metadata": describing(export.metadata), **more}}
+
+
+def read_own_metadata(config: Settings) -> dict[str, Any]:
+    section = config.section("refzoo")
+    section.check_version()
+    return describing(section.section("metadata").values)

@@ -1,0 +1,111 @@
+"""Writes a module with its tokenizer, as a GGUF or a folder."""
+
+import os
+import shlex
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+
+from refzoo.ops.blocks import PLAIN_TYPES
+from refzoo.ops.errors import RefzooError, blame, require
+
+from .atomic import replacing_file, replacing_folder
+from .checkpoint import Export
+from .folder_writer import STALE
+from .folders import Folder
+from .gguf_writer import BLOCK_KINDS
+from .registry import Task, architecture_of
+from .sources import Source
+from .tokenizer import Tokenizer
+from .weights import report_faults, skeleton
+
+FLOAT_KINDS = ("F32", "F16", "BF16")
+SPELLINGS = {"FLOAT32": "F32", "FP32": "F32", "FLOAT16": "F16", "FP16": "F16", "BFLOAT16": "BF16"}
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name; or, for a file that is being replaced, by its first bytes."""
+    if path.suffix.lower() == ".gguf" or not path.is_file():
+        return path.suffix.lower() == ".gguf"
+    with blame(path), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, str | None]:
+    """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
+    path = Path(os.path.expanduser(target))
+    kind = None if quant is None else SPELLINGS.get(str(quant).upper(), str(quant).upper())
+    with blame(path):
+        require(
+            path.suffix.lower() != ".safetensors", "weights alone are not a checkpoint; give a folder or a .gguf name"
+        )
+        require(not (is_gguf(path) and path.is_dir()), "this is a folder; give a file name")
+        require(is_gguf(path) or not path.is_file(), "this is a file; give a folder or a .gguf name")
+        parent = next(parent for parent in path.absolute().parents if parent.exists()) if path.name else path
+        require(parent.is_dir() and os.access(path if path.is_dir() else parent, os.W_OK), f"cannot write in {parent}")
+        if (path / "config.json").is_file():
+            with Folder(path).settings("config.json") as old:
+                require(
+                    "model_type" in old or "decision_format" in old, "this is no model's config; choose another folder"
+                )
+        if kind is not None and kind not in FLOAT_KINDS:
+            require(
+                is_gguf(path), f"a folder holds {', '.join(FLOAT_KINDS)}; for {kind}, give a name that ends in .gguf"
+            )
+            require(kind in BLOCK_KINDS, _other_tool(path, kind, task))
+    return path, kind
+
+
+def _other_tool(path: Path, kind: str, task: Task) -> str:
+    if f"MOSTLY_{kind}" not in gguf.LlamaFileType.__members__ and kind not in gguf.GGMLQuantizationType.__members__:
+        return f"the type {kind} is unknown; refzoo writes {', '.join(FLOAT_KINDS + BLOCK_KINDS)}"
+    first, final = shlex.quote(str(path.with_suffix(".f32.gguf"))), shlex.quote(str(path))
+    if task == "speech":
+        command = f"transcribe-quantize {first} {final} --quant {kind}  (llama-quantize does not know this model)"
+    else:
+        command = f"llama-quantize {first} {final} {kind}"
+    return f"refzoo does not write {kind}. Save {first} as F32, then run:\n  {command}"
+
+
+def save(module: Any, tokenizer: Tokenizer, metadata: dict[str, Any], target: Source, quant: str | None = None) -> Path:
+    architecture = architecture_of(module.config)
+    path, kind = check_target(target, quant, architecture.task)
+    with blame(path):
+        require(getattr(module.config, "encoder", True), "a model loaded with encoder=False cannot be saved")
+        config, shapes = _checked_shapes(module)
+        dtype = next(module.parameters()).dtype
+        kind = kind or next((name for name in FLOAT_KINDS if PLAIN_TYPES[name] == dtype), "F32")
+        export = Export(config, shapes, lambda name: attrgetter(name)(module), kind, tokenizer, metadata)
+        if is_gguf(path):
+            with replacing_file(path) as file:
+                architecture.gguf.write(export, file)
+        else:
+            with replacing_folder(path, STALE) as root:
+                architecture.folder.write(export, root)
+    return path
+
+
+def _checked_shapes(module: Any) -> tuple[Any, dict[str, tuple[int, ...]]]:
+    """The config and the tensors to write. What a user added or resized would be lost, so it is refused."""
+    config, tie = module.config, architecture_of(module.config).tied
+    shapes = {name: tuple(like.shape) for name, like in skeleton(config).state_dict().items()}
+    held = dict(module.named_parameters(remove_duplicate=False))
+    faults = {
+        "surplus (merge adapters first)": [name for name in held if name not in shapes],
+        "misshapen": [name for name, values in held.items() if shapes.get(name, values.shape) != values.shape],
+    }
+    report_faults("the module no longer fits its config", faults)
+    if tie:
+        try:
+            head, embedding = attrgetter(*tie)(module)
+        except AttributeError:
+            raise RefzooError(f"the module has no {' or no '.join(tie)}") from None
+        may_tie = config.tie_word_embeddings or architecture_of(config).task == "speech"
+        config = replace(config, tie_word_embeddings=may_tie and (head is embedding or torch.equal(head, embedding)))
+        if config.tie_word_embeddings:
+            del shapes[tie[0]]
+    return config, shapes

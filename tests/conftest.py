@@ -1,0 +1,47 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+import refzoo
+from helpers import SMOL
+from refzoo.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The path of a tiny checkpoint, written once: tiny("qwen3") is a folder, tiny("qwen3", "q8_0") a GGUF."""
+    root = tmp_path_factory.mktemp("tiny")
+
+    def path(architecture, quant=None):
+        target = root / (f"{architecture}-{quant}.gguf" if quant else architecture)
+        return target if target.exists() else refzoo.tiny(architecture, target, quant=quant)
+
+    return path
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A tiny folder of the test's own, to damage."""
+    return lambda architecture: shutil.copytree(tiny(architecture), tmp_path / architecture)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return refzoo.load(SMOL)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=printed.out, err=printed.err)
+
+    return run

@@ -1,0 +1,51 @@
+"""Commands about checkpoint files."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import refzoo
+
+from .common import DType, Json, Model, Quant, Tokenizer, show
+
+Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
+
+
+def inspect(
+    model: Model,
+    metadata: Annotated[bool, Option("--metadata", help="Also list every key.")] = False,
+    tensors: Annotated[bool, Option("--tensors", help="Also list every tensor.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Describe a checkpoint without reading its weights."""
+    show(as_json, refzoo.inspect(model, metadata, tensors))
+
+
+def convert(
+    model: Model,
+    out: Out,
+    quant: Quant = None,
+    dtype: DType = "float32",
+    tokenizer: Tokenizer = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a GGUF or a hub folder."""
+    from refzoo.loaders.registry import architecture_of
+    from refzoo.loaders.saving import check_target
+
+    check_target(out, quant, architecture_of(refzoo.load_config(model)).task)
+    path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer).save(out, quant)
+    show(as_json, {"path": path}, f"wrote {path}")
+
+
+def tiny(
+    architecture: Annotated[str, Argument(help="qwen3, llama, decision2 or cohere_asr.")],
+    out: Out,
+    seed: int = 0,
+    quant: Quant = None,
+    as_json: Json = False,
+) -> None:
+    """Write a small checkpoint with seeded random weights."""
+    path = refzoo.tiny(architecture, out, seed, quant)
+    show(as_json, {"path": path}, f"wrote {path}")

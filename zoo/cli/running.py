@@ -1,0 +1,196 @@
+"""Commands that run a model."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import refzoo
+
+from .common import (
+    Device,
+    Dither,
+    DType,
+    Json,
+    Language,
+    Model,
+    Packed,
+    Punctuation,
+    Tokenizer,
+    load_for,
+    show,
+    to_json,
+)
+
+FORMATS = {"text": "txt", "json": "json", "srt": "srt", "vtt": "vtt"}
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(help="The text, or - for standard input.")],
+    chat: Annotated[bool, Option("--chat", help="Send it as a user's message, under the chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system prompt. Implies --chat.")] = None,
+    thinking: Annotated[
+        bool | None, Option(help="Qwen3's enable_thinking. Qwen advises sampling while it is on.")
+    ] = None,
+    option: Annotated[list[str] | None, Option(help="Another template option, as NAME=JSON.")] = None,
+    max_new_tokens: int = 256,
+    temperature: Annotated[float | None, Option(help="Sample. Without this, --top-k or --top-p: greedy.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
+    device: Device = "cpu",
+    dtype: DType = "float32",
+    packed: Packed = False,
+    tokenizer: Tokenizer = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a text, or answer a chat message."""
+    from refzoo.records import text_lines
+
+    template = {key: value for key, value in (("system", system), ("enable_thinking", thinking)) if value is not None}
+    template |= dict(map(_template_option, option or ()))
+    decoding = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
+    text = "".join(text_lines(Path("-"))) if prompt == "-" else prompt
+    loaded = load_for("text", model, device, dtype, packed, tokenizer)
+    stream = loaded.stream(text, max_new_tokens, chat or bool(template), **template | decoding)
+    for piece in stream:
+        print("" if as_json else piece, end="", flush=True)
+    show(as_json, asdict(stream.generation), "")
+    if not as_json and stream.generation.stop_reason in ("max_new_tokens", "context"):
+        print(f"(stopped by {stream.generation.stop_reason})", file=sys.stderr)
+
+
+def _template_option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise refzoo.RefzooError(f"--option {text}: write NAME=JSON, such as flag=true or 'name=\"text\"'") from None
+
+
+def decide(
+    model: Model,
+    request_file: Annotated[
+        Path, Argument(help="One request, a list of them, or JSON Lines; - for standard input.")
+    ] = Path("-"),
+    device: Device = "cpu",
+    dtype: DType = "float32",
+    packed: Packed = False,
+    tokenizer: Tokenizer = None,
+    as_json: Json = False,
+) -> None:
+    """Answer System One requests. JSON Lines in gives JSON Lines out."""
+    from refzoo.ops.errors import blame, require
+    from refzoo.records import read_records
+
+    require(str(request_file) == "-" or request_file.exists(), f"{request_file}: no such file")
+    is_lines, records = read_records(request_file)
+    loaded = load_for("decision", model, device, dtype, packed, tokenizer)
+    if is_lines:
+        raise Exit(2 if _decide_lines(loaded, records, request_file) else 0)
+    document = next(records).value
+    with blame(request_file):
+        if isinstance(document, list):
+            response = loaded.system_one_batch(document)
+        else:
+            require(isinstance(document, dict), "a request must be an object with state and questions")
+            response = loaded.system_one(document.get("state"), document.get("questions"))
+    print(to_json(response, None if as_json or not sys.stdout.isatty() else 2))
+
+
+def _decide_lines(model: Any, records: Iterator[Any], path: Path) -> int:
+    """Prints a response or an error for each line. Gives the number of bad lines."""
+    from tqdm import tqdm
+
+    from refzoo.batching import groups
+    from refzoo.decision import WINDOW
+    from refzoo.questions import parse_request
+
+    bad = 0
+    for window in groups(tqdm(records, unit=" requests", delay=2, leave=False), lambda window: len(window) <= WINDOW):
+        errors = {}
+        for line, value in window:
+            try:
+                if isinstance(value, refzoo.RefzooError):
+                    raise value
+                parse_request(value)
+            except refzoo.RefzooError as error:
+                errors[line] = {"error": f"{path}, line {line}: {error}", "line": line}
+                print(f"error: {errors[line]['error']}", file=sys.stderr)
+        responses = iter(model.system_one_batch([value for line, value in window if line not in errors]))
+        for line, _ in window:
+            show(True, errors.get(line) or next(responses))
+        bad += len(errors)
+    return bad
+
+
+def transcribe(
+    model: Model,
+    audio: Annotated[list[Path], Argument(help="Audio or video files.")],
+    language: Language = "en",
+    punctuation: Punctuation = True,
+    form: Annotated[str, Option("--format", help="text, json, srt or vtt.")] = "text",
+    output: Annotated[Path | None, Option("-o", "--output", help="A file; for several recordings, a folder.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="For each chunk. By default, all there is room for.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Chunks decoded together.")] = 4,
+    dither: Dither = True,
+    device: Device = "cpu",
+    dtype: DType = "float32",
+    packed: Packed = False,
+    tokenizer: Tokenizer = None,
+    as_json: Json = False,
+) -> None:
+    """Transcribe recordings of any length."""
+    from refzoo.loaders.atomic import replacing_file
+    from refzoo.ops.errors import require
+
+    form = "json" if as_json and not output else form.lower()
+    require(form in FORMATS, f"--format must be one of {', '.join(FORMATS)}, not {form}")
+    require(output or len(audio) == 1 or form in ("text", "json"), "subtitles of several recordings need -o FOLDER")
+    into_folder = output and (len(audio) > 1 or output.is_dir())
+    targets = [output / f"{path.stem}.{FORMATS[form]}" if output and into_folder else output for path in audio]
+    require(not output or len(set(targets)) == len(audio), "two recordings have the same name; transcribe them apart")
+    for path, target in zip(audio, targets, strict=True):
+        require(not target or target.resolve() != path.resolve(), f"{path}: -o would overwrite the recording")
+        require(len(audio) > 1 or path.exists(), f"{path}: no such file")
+    loaded = load_for("speech", model, device, dtype, packed, tokenizer)
+    options = {"language": loaded.language_code(language), "punctuation": punctuation, "dither": dither}
+    options |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
+
+    documents = []
+    for path, target, result in zip(audio, targets, _transcripts(loaded, audio, options), strict=True):
+        if isinstance(result, refzoo.RefzooError):
+            print(f"error: {result}", file=sys.stderr)
+            documents.append({"audio": path, "error": str(result)})
+            continue
+        documents.append({"audio": path} | asdict(result))
+        text = {
+            "text": result.text + "\n",
+            "json": to_json(documents[-1]) + "\n",
+            "srt": result.srt(),
+            "vtt": result.vtt(),
+        }[form]
+        if target:
+            with replacing_file(target) as file:
+                file.write_text(text, encoding="utf-8")
+        elif form != "json":
+            print(f"{path}: " * (len(audio) > 1) + text, end="", flush=True)
+    if as_json or (form == "json" and not output):
+        show(True, documents if len(audio) > 1 else documents[0])
+    raise Exit(2 if any("error" in document for document in documents) else 0)
+
+
+def _transcripts(model: Any, paths: list[Path], options: dict[str, Any]) -> Iterator[Any]:
+    """A transcript or an error for each file, so that one bad file loses no other."""
+    size = options["batch_size"]
+    for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
+        try:
+            yield from model.transcribe(batch, **options)
+        except refzoo.RefzooError as error:
+            yield from [error] if len(batch) == 1 else (next(_transcripts(model, [path], options)) for path in batch)

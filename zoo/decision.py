@@ -1,0 +1,106 @@
+"""Answering System One requests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from refzoo.ops.errors import RefzooError, blame, require
+
+from .batching import groups
+from .branches import option_logits
+from .display import BLUE, GREY, RED, Shown, bar, chip, heading, join, note, shorten, table
+from .hooks import explain_non_finite
+from .model import Model
+from .questions import Question, Request, Row, check_length, error_answer, parse_question, parse_request
+
+WINDOW = 32  # requests that are tokenized and sorted into batches together
+
+
+class Response(Shown, dict[str, Any]):
+    """A dict with `model`, `answers` and `usage`."""
+
+    def _html(self) -> str:
+        parts = [heading(f"{key}: {_verdict(answer)}") + _bars(answer) for key, answer in self["answers"].items()]
+        return join(parts) + note(f"{self['model']}, {self['usage']['input_tokens']:,} input tokens")
+
+    def __repr__(self) -> str:
+        verdicts = ", ".join(f"{key}: {_verdict(answer)}" for key, answer in self["answers"].items())
+        return f"Response({shorten(verdicts, 160)})"
+
+
+def _verdict(answer: Mapping[str, Any]) -> str:
+    value = answer.get("error") or answer[answer["type"]]
+    return value if isinstance(value, str) else f"{answer['type']} {value:.3f}"
+
+
+def _bars(answer: Mapping[str, Any]) -> str:
+    if "error" in answer:
+        return chip(answer["message"], RED)
+    p = answer.get("probabilities") or {"false": 1 - answer["noul"], "true": answer["noul"]}
+    labels = {key: f"{key}: {shorten(text)}" for key, text in answer.get("legend", {}).items()}
+    return table(
+        (labels.get(key, key), bar(share, BLUE if share == max(p.values()) else GREY)) for key, share in p.items()
+    )
+
+
+class DecisionModel(Model):
+    task = "decision"
+
+    def system_one(self, state: Any = None, questions: Any = None) -> Response:
+        """A bad request raises `RefzooError`. A bad question gets an error answer, and the others are answered."""
+        return self._respond([parse_request({"state": state, "questions": questions})])[0]
+
+    def system_one_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Response]:
+        """Answers many requests, each a dict with `state` and `questions`, in batches and in order."""
+        require(not isinstance(requests, Mapping | str), "give a list of requests; for one, use system_one")
+        parsed = []
+        for index, request in enumerate(requests):
+            with blame(f"request {index}"):
+                parsed.append(parse_request(request))
+        windows = groups(tqdm(parsed, unit=" requests", delay=2, leave=False), lambda window: len(window) <= WINDOW)
+        return [response for window in windows for response in self._respond(window)]
+
+    def rows(self, state: Any = None, questions: Any = None) -> dict[str, Row]:
+        """Each question's `ids`, `option_rows` and `query_row`. Here a bad question raises."""
+        request, rows = parse_request({"state": state, "questions": questions}), {}
+        for key, given in request.questions.items():
+            with blame(f"question {key!r}"):
+                question = parse_question(given, self.config.max_options)
+                rows[key] = check_length(question.row(request.state, self.tokenizer), self.config)
+        return rows
+
+    def _respond(self, requests: Sequence[Request]) -> list[Response]:
+        prepared = [self._prepare(request) for request in requests]
+        logits = option_logits(self.module, [[row for _, row in asked.values()] for _, asked in prepared])
+        responses = []
+        for (answers, asked), results in zip(prepared, logits, strict=True):
+            answers |= {key: self._answer(*asked[key], result) for key, result in zip(asked, results, strict=True)}
+            tokens = sum(len(row.ids) for key, (_, row) in asked.items() if "error" not in answers[key])
+            responses.append(
+                Response(model=self.name, answers=answers, usage={"input_tokens": tokens, "output_tokens": 0})
+            )
+        return responses
+
+    def _prepare(self, request: Request) -> tuple[dict[str, Any], dict[str, tuple[Question, Row]]]:
+        """The answers so far, which are the errors, in the request's order; and the questions that can run."""
+        answers, asked = dict.fromkeys(request.questions), {}
+        for key, given in request.questions.items():
+            code = "invalid_question"
+            try:
+                question = parse_question(given, self.config.max_options)
+                row, code = question.row(request.state, self.tokenizer), "max_length_exceeded"
+                asked[key] = question, check_length(row, self.config)
+            except RefzooError as error:
+                answers[key] = error_answer(given, code, error)
+        return answers, asked
+
+    def _answer(self, question: Question, row: Row, logits: Tensor) -> dict[str, Any]:
+        def alone() -> Tensor:
+            return option_logits(self.module, [[row]])[0][0]
+
+        # A mask does not stop a NaN, so the fault may be another branch's.
+        if not logits.isfinite().all() and not (logits := alone()).isfinite().all():
+            return error_answer({"type": question.type}, "invalid_model_output", explain_non_finite(self.module, alone))
+        return question.answer(question.probabilities(logits, self.config))

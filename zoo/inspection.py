@@ -1,0 +1,153 @@
+"""What a checkpoint says about itself, without reading its weights."""
+
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from refzoo.loaders.checkpoint import Checkpoint
+from refzoo.loaders.folders import Folder
+from refzoo.loaders.memory import human_size
+from refzoo.loaders.registry import architecture_of, read_checkpoint, read_tokenizer
+from refzoo.loaders.sources import Gguf, Source, open_source
+from refzoo.loaders.stored import Stored
+from refzoo.loaders.weights import check_layer_count, skeleton
+from refzoo.ops.errors import RefzooError
+
+from .display import Shown, facts, heading, shorten, table, text_table
+
+LISTED = 16  # items shown of a long list, such as the vocabulary
+
+
+class Summary(Shown, dict[str, Any]):
+    """A dict that serialises as JSON, and prints as a table."""
+
+    def _overview(self) -> dict[str, Any]:
+        rows = {
+            key: value
+            for key, value in self.items()
+            if key not in ("metadata", "tensors", "config") and value is not None
+        }
+        sizes = {
+            key: {kind: human_size(size) for kind, size in self[key].items()} for key in ("bytes_by_type", "memory")
+        }
+        return rows | sizes | {key: value for key, value in self["config"].items() if key != "rope"}
+
+    def _tables(self) -> dict[str, list[Any]]:
+        metadata = [(key, shorten(repr(value), 120)) for key, value in self.get("metadata", {}).items()]
+        tensors = [(t["name"], t["type"], str(t["shape"]), human_size(t["bytes"])) for t in self.get("tensors", [])]
+        return {title: rows for title, rows in (("metadata", metadata), ("tensors", tensors)) if rows}
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(text_table, [self._overview().items(), *self._tables().values()]))
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(self["bytes_by_type"])
+        return f"Summary({self['architecture']}, {self['parameters']:,} parameters, {kinds})"
+
+    def _html(self) -> str:
+        overview = facts(self["name"] or self["source"], self._overview())
+        return sum((heading(title) + table(rows) for title, rows in self._tables().items()), overview)
+
+
+def inspect(source: Source, metadata: bool = False, tensors: bool = False) -> Summary:
+    """Describes any GGUF or model folder. Where refzoo cannot run it, `refusal` says why."""
+    container = open_source(source, headers_only=True)
+    checkpoint, refusal = None, None
+    try:
+        checkpoint = read_checkpoint(container)
+    except RefzooError as error:
+        refusal = str(error)
+    keys, stored = _keys(container), _stored(container, checkpoint)
+    declared = container.architecture if isinstance(container, Gguf) else str(keys.get("model_type", ""))
+    parameters = sum(tensor.numel for tensor in stored)
+    if checkpoint:
+        config = asdict(checkpoint.config)
+        rope = config.get("backbone", config).pop("rope", None)
+        with suppress(RefzooError):
+            check_layer_count(checkpoint.config, len(stored))
+            parameters = sum(weight.numel() for weight in skeleton(checkpoint.config).parameters())
+    else:
+        own = {key.removeprefix(f"{declared}."): value for key, value in keys.items() if key.startswith(f"{declared}.")}
+        config = own if isinstance(container, Gguf) else keys
+        rope = {key: config.pop(key) for key in list(config) if key.startswith("rope")} or None
+
+    by_type: Counter[str] = Counter()
+    for tensor in stored:
+        by_type[tensor.kind] += tensor.nbytes
+    dense = {
+        str(kind).removeprefix("torch."): parameters * kind.itemsize
+        for kind in (torch.float32, torch.bfloat16, torch.float16)
+    }
+    summary = Summary(
+        source=str(container),
+        name=str((checkpoint.metadata.get("name") if checkpoint else keys.get("general.name")) or "") or None,
+        container="GGUF" if isinstance(container, Gguf) else "safetensors",
+        architecture=checkpoint.config.model_type if checkpoint else declared,
+        task=architecture_of(checkpoint.config).task if checkpoint else None,
+        refusal=refusal,
+        parameters=parameters,
+        tensor_count=len(stored),
+        bytes_by_type=dict(by_type.most_common()),
+        memory=dense | {"packed": by_type.total()},
+        rope=_plain(rope),
+        tokenizer=_plain(_tokenizer(container)),
+        config=_plain(config),
+    )
+    if metadata:
+        summary["metadata"] = _plain(keys)
+    if tensors:
+        summary["tensors"] = [
+            {"name": t.name, "type": t.kind, "shape": list(t.shape), "bytes": t.nbytes} for t in stored
+        ]
+    return summary
+
+
+def _keys(container: Gguf | Folder) -> dict[str, Any]:
+    if isinstance(container, Gguf):
+        return container.metadata
+    with container.settings("config.json", optional=bool(container.glob("*.safetensors"))) as settings:
+        return dict(settings.values)
+
+
+def _stored(container: Gguf | Folder, checkpoint: Checkpoint | None) -> list[Stored]:
+    if isinstance(container, Folder) and not container.glob("model*.safetensors*"):
+        if checkpoint and container.glob("*.safetensors"):
+            return list(checkpoint.weights().tensors.values())
+        if not container.glob("*.safetensors") and not container.weights_file:
+            return []
+    return list(container.tensors().values())
+
+
+def _tokenizer(container: Gguf | Folder) -> dict[str, Any] | None:
+    if isinstance(container, Gguf):
+        keys = container.settings("tokenizer.").values
+        tokens = keys.get("ggml.tokens")
+        described = {
+            "kind": keys.get("ggml.model"),
+            "pre": keys.get("ggml.pre"),
+            "chat_template": "chat_template" in keys,
+        }
+        return described | {"tokens": len(tokens)} if isinstance(tokens, list) else None
+    if "tokenizer.json" not in container:
+        return None
+    tokenizer = read_tokenizer(container)
+    return {
+        "kind": type(tokenizer.backend.model).__name__,
+        "chat_template": bool(tokenizer.chat_template),
+        "tokens": len(tokenizer),
+    }
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it, with long lists cut."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [*map(_plain, value[:LISTED]), *[f"… {len(value):,} in all"] * (len(value) > LISTED)]
+    value = value.item() if isinstance(value, np.generic) else value
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

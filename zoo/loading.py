@@ -1,0 +1,123 @@
+"""Opening a checkpoint: as a model, or as one of its parts."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refzoo.loaders.memory import require_memory
+from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
+from refzoo.loaders.sources import Source, open_source
+from refzoo.loaders.tokenizer import Tokenizer
+from refzoo.loaders.weights import Plan, dense_bytes, fill, plan, progress
+from refzoo.ops.errors import RefzooError, blame, require
+
+from .decision import DecisionModel
+from .language import LanguageModel
+from .model import Model
+from .speech import SpeechModel
+
+WRAPPERS: dict[Task, type[Model]] = {wrapper.task: wrapper for wrapper in (LanguageModel, DecisionModel, SpeechModel)}
+DTYPES = {
+    **dict.fromkeys(("float32", "f32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "f16", "fp16"), torch.float16),
+    **dict.fromkeys(("float64", "f64", "fp64"), torch.float64),
+}
+Device = torch.device | str
+DType = torch.dtype | str
+
+
+def load(
+    source: Source,
+    device: Device = "cpu",
+    dtype: DType = torch.float32,
+    packed: bool = False,
+    *,
+    tokenizer: Source | Tokenizer | None = None,
+    encoder: bool = True,
+) -> Any:
+    """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
+
+    With `packed`, quantised and 16-bit matrices stay as they are stored. `tokenizer` replaces the
+    checkpoint's own. With `encoder=False`, a speech model is its decoder alone.
+    """
+    device, dtype = parse_device(device), parse_dtype(dtype)
+    checkpoint = read_checkpoint(open_source(source))
+    with blame(checkpoint.container):
+        require(encoder or hasattr(checkpoint.config, "encoder"), "encoder=False is for speech models")
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = read_tokenizer(checkpoint.container) if tokenizer is None else load_tokenizer(tokenizer)
+        module = _materialise(plan(checkpoint, **({} if encoder else {"encoder": None})), device, dtype, packed)
+    where = os.path.abspath(source) if os.path.exists(source) else str(source)
+    return WRAPPERS[architecture_of(module.config).task](module, tokenizer, checkpoint.metadata, where)
+
+
+def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> Any:
+    module, stored = planned
+    options = {"dtype bfloat16": dense_bytes(module, torch.bfloat16)}
+    require_memory(dense_bytes(module, dtype), device, options)
+    fill(module, stored, dtype, device)
+    return module
+
+
+def as_model(model: Model | Source, **options: Any) -> Any:
+    return model if isinstance(model, Model) else load(model, **options)
+
+
+def load_state_dict(
+    source: Source, device: Device = "cpu", dtype: DType = torch.float32, names: str = "module"
+) -> dict[str, Tensor]:
+    """The weights, dequantised, under the module's names and in its layout.
+
+    With `names="file"` they are as the file has them, which works for any architecture.
+    """
+    device, dtype, container = parse_device(device), parse_dtype(dtype), open_source(source)
+    require(names in ("module", "file"), f"names must be 'module' or 'file', not {names!r}")
+    with blame(container):
+        if names == "module":
+            return dict(_materialise(plan(read_checkpoint(container)), device, dtype, packed=False).state_dict())
+        stored, tensors = container.tensors(), {}
+        for tensor in stored.values():
+            tensor.check_readable()
+        values = sum(tensor.numel for tensor in stored.values())
+        require_memory(values * dtype.itemsize, device, {"dtype bfloat16": values * 2})
+        with progress(values * dtype.itemsize) as bar:
+            for name, tensor in stored.items():
+                tensors[name] = tensor.read(dtype, device)
+                bar.update(tensors[name].nbytes)
+        return tensors
+
+
+def load_config(source: Source) -> Any:
+    """The config of `refzoo.models` that builds this checkpoint's module."""
+    return read_checkpoint(open_source(source, headers_only=True)).config
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    path = os.fspath(source) if isinstance(source, os.PathLike) else source
+    is_file = isinstance(path, str) and os.path.basename(path) == "tokenizer.json" and os.path.isfile(path)
+    return read_tokenizer(open_source(os.path.dirname(os.path.abspath(path)) if is_file else source, headers_only=True))
+
+
+def parse_dtype(dtype: DType) -> torch.dtype:
+    found = DTYPES.get(str(dtype).lower().removeprefix("torch."))
+    if found is None:
+        raise RefzooError(f"the dtype must be float32, bfloat16, float16 or float64, not {dtype}")
+    return found
+
+
+def parse_device(device: Device) -> torch.device:
+    try:
+        parsed = torch.device(device.lower() if isinstance(device, str) else device)
+    except (RuntimeError, TypeError):
+        raise RefzooError(f"the device must be cpu, cuda or cuda:N, not {device!r}") from None
+    require(parsed.type in ("cpu", "cuda"), f"the device must be cpu, cuda or cuda:N, not {device!r}")
+    if parsed.type == "cuda":
+        count = torch.cuda.device_count()
+        require(
+            (parsed.index or 0) < count,
+            f"the device {parsed} is not available: PyTorch sees {count} CUDA devices; use cpu",
+        )
+    return parsed

@@ -1,0 +1,50 @@
+"""A module and its cache, as a step for the generation loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refzoo.ops import KVCache
+
+PIECE = 512  # prompt tokens a row in one pass; attention's mask grows with this times the length
+ROOM = 256  # slots for new tokens before the cache first grows
+
+
+class CachedStep:
+    """Takes a prompt [B, T], padded on the right to rows of `lengths`, and then one new column at a time.
+
+    `module` needs `new_cache(batch, capacity)` and a forward with `cache` and `keep`. It is also
+    given `bound` on every call, such as the `memory` of the speech model.
+    """
+
+    def __init__(self, module: Any, lengths: Sequence[int] | None = None, piece: int = PIECE, **bound: Any) -> None:
+        self.module, self.lengths, self.piece, self.bound = module, lengths, piece, bound
+        self.cache: KVCache | None = None
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if self.cache is None:
+            self.cache = self.new_cache(*ids.shape)
+            return self.prefill(ids, self.cache)
+        return self.extend(ids, self.cache)
+
+    def new_cache(self, batch: int, prompt: int) -> KVCache:
+        return self.module.new_cache(batch, prompt + ROOM)
+
+    def prefill(self, ids: Tensor, cache: KVCache) -> Tensor:
+        lengths = self.lengths or [ids.shape[1]] * len(ids)
+        last: dict[int, Tensor] = {}
+        for start in range(0, ids.shape[1], self.piece):
+            part = ids[:, start : start + self.piece]
+            ending = [row for row, length in enumerate(lengths) if start < length <= start + self.piece]
+            keep = (torch.tensor(lengths, device=ids.device)[:, None] - 1 - start).clamp(0, part.shape[1] - 1)
+            logits = self.module(part, cache=cache, keep=keep if ending else keep[:, :0], **self.bound)
+            last |= {row: logits[row, 0] for row in ending}
+        cache.rewind(lengths)
+        return torch.stack([last[row] for row in range(len(ids))])
+
+    def extend(self, ids: Tensor, cache: KVCache) -> Tensor:
+        if cache.span == cache.capacity:
+            cache.grow(cache.capacity * 3 // 2)
+        return self.module(ids, cache=cache, **self.bound)[:, -1]
