@@ -10,7 +10,7 @@ from refzoo.ops.errors import RefzooError, blame, require
 
 from .batching import groups
 from .branches import option_logits
-from .display import BLUE, GREY, RED, Shown, bar, chip, heading, join, note, shorten, table
+from .display import BLUE, GREY, RED, Report, bar, chip, heading, join, note, shorten, table
 from .hooks import explain_non_finite
 from .model import Model
 from .questions import Question, Request, Row, check_length, error_answer, parse_question, parse_request
@@ -18,7 +18,7 @@ from .questions import Question, Request, Row, check_length, error_answer, parse
 WINDOW = 32  # requests that are tokenized and sorted into batches together
 
 
-class Response(Shown, dict[str, Any]):
+class Response(Report):
     """A dict with `model`, `answers` and `usage`."""
 
     def _html(self) -> str:

@@ -31,6 +31,16 @@ class Shown:
         printer.text(repr(self))
 
 
+class Report(Shown, dict[str, Any]):
+    """A result that is a dict, and so serialises as JSON. Its keys can also be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
 def as_text(value: Any) -> str:
     if is_dataclass(value) and not isinstance(value, type) and type(value).__dataclass_params__.repr:  # type: ignore[attr-defined]
         value = vars(value)

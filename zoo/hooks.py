@@ -53,6 +53,17 @@ def hooked(root: nn.Module, paths: Iterable[str], hook: Callable[[str, Any], Any
 
 
 @contextmanager
+def overriding(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method of this one module. Its hooks still fire."""
+    previous = vars(module).get(method)
+    setattr(module, method, replacement)
+    try:
+        yield
+    finally:
+        setattr(module, method, previous) if previous else delattr(module, method)
+
+
+@contextmanager
 def capture(module: nn.Module, *patterns: Patterns) -> Iterator[dict[str, list[Any]]]:
     """Records the matching modules' outputs: `seen[path]` has a detached copy for each call."""
     seen: dict[str, list[Any]] = {path: [] for path in select(callable_modules(module), *patterns)}

@@ -18,13 +18,13 @@ from refzoo.loaders.stored import Stored
 from refzoo.loaders.weights import check_layer_count, skeleton
 from refzoo.ops.errors import RefzooError
 
-from .display import Shown, facts, heading, shorten, table, text_table
+from .display import Report, facts, heading, shorten, table, text_table
 
 LISTED = 16  # items shown of a long list, such as the vocabulary
 
 
-class Summary(Shown, dict[str, Any]):
-    """A dict that serialises as JSON, and prints as a table."""
+class Summary(Report):
+    """It prints as a table."""
 
     def _overview(self) -> dict[str, Any]:
         rows = {

@@ -102,7 +102,8 @@ def write(export: Export, root: Path) -> None:
         export, root / "backbone/model.safetensors", [name for name in export.shapes if name not in head], file_name
     )
     write_weights(export, root / "decision_head.safetensors", head, file_name, "F32")
-    backbone = config_keys(config.backbone, "Model") | token_id_settings(export.tokenizer)
+    ids = token_id_settings(export.tokenizer)
+    backbone = config_keys(config.backbone, "Model") | ids
     write_json(root / "backbone/config.json", backbone | {"dtype": dtype_name(export)})
     sizes = {"head_dim": config.head_dim, "max_options": config.max_options, "backbone_model_type": model_type}
     write_json(root / "decision_config.json", {"architecture": ARCHITECTURE.format(model_type)} | HEAD | sizes)
@@ -126,7 +127,7 @@ def write(export: Export, root: Path) -> None:
         "max_input_tokens": config.max_input_tokens,
         "calibration": {"temperature_file": "calibration.json"} if config.temperatures else None,
     }
-    write_json(root / "config.json", POINTER | pointer | own_section(export, layer_norm_eps=config.layer_norm_eps))
+    write_json(root / "config.json", POINTER | pointer | ids | own_section(export, layer_norm_eps=config.layer_norm_eps))
 
 
 def _fingerprint(root: Path) -> str:
