@@ -126,9 +126,8 @@ def test_subtitles_keep_text_as_text():
     ]
     transcript = Transcript("", [], chunks, "en", [])
     assert (
-        transcript.vtt()
-        == "WEBVTT\n\n00:00:00.000 --> 00:00:31.500\n&lt;b&gt;a&lt;/b&gt; &amp; b --&gt; c\n\n"
- "00:01:00.000 --> 01:01:01.001\nd\n\n"
+        transcript.vtt() == "WEBVTT\n\n00:00:00.000 --> 00:00:31.500\n&lt;b&gt;a&lt;/b&gt; &amp; b --&gt; c\n\n"
+        "00:01:00.000 --> 01:01:01.001\nd\n\n"
     )
     assert transcript.srt().endswith("\n\n2\n00:01:00,000 --> 01:01:01,001\nd\n\n")
     assert (transcript.srt().count("-->"), transcript.srt().count("<b>")) == (2, 0)

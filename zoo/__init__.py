@@ -7,6 +7,10 @@ if TYPE_CHECKING:
     from .audio import read_audio
     from .decision import DecisionModel
     from .decoding import Sampling, generate_tokens
+    from .goldens.comparison import assert_matches, compare
+    from .goldens.exports import export_golden
+    from .goldens.golden_file import golden
+    from .goldens.vectors import op_vectors
     from .hooks import capture, patch
     from .inspection import inspect
     from .language import Generation, LanguageModel
@@ -27,13 +31,18 @@ __all__ = [
     "Sampling",
     "SpeechModel",
     "Transcript",
+    "assert_matches",
     "capture",
+    "compare",
+    "export_golden",
     "generate_tokens",
+    "golden",
     "inspect",
     "load",
     "load_config",
     "load_state_dict",
     "load_tokenizer",
+    "op_vectors",
     "patch",
     "read_audio",
     "tiny",
@@ -44,6 +53,10 @@ _HOMES = {
     "audio": ("read_audio",),
     "decision": ("DecisionModel",),
     "decoding": ("Sampling", "generate_tokens"),
+    "goldens.comparison": ("assert_matches", "compare"),
+    "goldens.exports": ("export_golden",),
+    "goldens.golden_file": ("golden",),
+    "goldens.vectors": ("op_vectors",),
     "hooks": ("capture", "patch"),
     "inspection": ("inspect",),
     "language": ("Generation", "LanguageModel"),

@@ -111,11 +111,11 @@ class LanguageModel(Model):
         chosen, _ = split_options(options | {"max_new_tokens": max_new_tokens}, templated=False)
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, list | tuple) or (prompt and isinstance(prompt[0], Integral)):
-            return self._generate([self._ids(prompt, room=1)], chosen)[0]
+            return self._generate([self.prompt_ids(prompt, room=1)], chosen)[0]
         prompts = []
         for index, one in enumerate(prompt):
             with blame(f"prompt {index}"):
-                prompts.append(self._ids(one, room=1))
+                prompts.append(self.prompt_ids(one, room=1))
         return self._generate(prompts, chosen)
 
     def chat(self, messages: Any, max_new_tokens: int = Options.max_new_tokens, **options: Any) -> Any:
@@ -135,13 +135,13 @@ class LanguageModel(Model):
         """Yields text as it comes, in whole characters. With `chat`, or given messages, it is like `chat`."""
         chat = chat or (isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping))
         chosen, template = split_options(options | {"max_new_tokens": max_new_tokens}, templated=chat)
-        ids = self._chat_ids(prompt, chosen, template) if chat else self._ids(prompt, room=1)
+        ids = self._chat_ids(prompt, chosen, template) if chat else self.prompt_ids(prompt, room=1)
         return Stream(self._run([ids], chosen))
 
     @torch.no_grad()
     def logits(self, text_or_ids: Prompt) -> Tensor:
         """[T, V]: row t scores the token after token t."""
-        ids = torch.tensor([self._ids(text_or_ids)], device=self.device)
+        ids = torch.tensor([self.prompt_ids(text_or_ids)], device=self.device)
         logits = self.module(ids)[0]
         if not torch.stack(logits.aminmax()).isfinite().all():
             raise RefzooError(explain_non_finite(self.module, lambda: self.module(ids)))
@@ -165,9 +165,10 @@ class LanguageModel(Model):
         thinks = "enable_thinking" in template and template_options.get("enable_thinking") is not False
         if thinks and not options.sampling():
             warnings.warn(GREEDY_THINKING, stacklevel=3)
-        return self._ids(ids, room=1)
+        return self.prompt_ids(ids, room=1)
 
-    def _ids(self, prompt: Any, room: int = 0) -> list[int]:
+    def prompt_ids(self, prompt: Any, room: int = 0) -> list[int]:
+        """A text's ids, or the given ones, checked to fit the context with `room` to spare."""
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         listed = isinstance(ids, list | tuple) and all(isinstance(token, Integral) for token in ids)

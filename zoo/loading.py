@@ -49,9 +49,12 @@ def load(
         require(encoder or hasattr(checkpoint.config, "encoder"), "encoder=False is for speech models")
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = read_tokenizer(checkpoint.container) if tokenizer is None else load_tokenizer(tokenizer)
-        module = _materialise(plan(checkpoint, **({} if encoder else {"encoder": None})), device, dtype, packed)
+        planned = plan(checkpoint, **({} if encoder else {"encoder": None}))
+        module = _materialise(planned, device, dtype, packed)
     where = os.path.abspath(source) if os.path.exists(source) else str(source)
-    return WRAPPERS[architecture_of(module.config).task](module, tokenizer, checkpoint.metadata, where)
+    model = WRAPPERS[architecture_of(module.config).task](module, tokenizer, checkpoint.metadata, where)
+    model.stored = planned.stored
+    return model
 
 
 def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> Any:

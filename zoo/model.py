@@ -9,6 +9,7 @@ import torch
 from refzoo.loaders.registry import Task
 from refzoo.loaders.saving import save
 from refzoo.loaders.sources import Source
+from refzoo.loaders.stored import Stored
 from refzoo.loaders.tokenizer import Tokenizer
 
 from .display import Shown, facts
@@ -24,6 +25,7 @@ class Model(Shown):
         self, module: Any, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""
     ) -> None:
         self.module, self.tokenizer, self.metadata, self.source = module, tokenizer, metadata or {}, source
+        self.stored: dict[str, Stored] = {}  # where and how the checkpoint holds each weight
 
     @property
     def config(self) -> Any:

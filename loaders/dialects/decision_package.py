@@ -127,7 +127,9 @@ def write(export: Export, root: Path) -> None:
         "max_input_tokens": config.max_input_tokens,
         "calibration": {"temperature_file": "calibration.json"} if config.temperatures else None,
     }
-    write_json(root / "config.json", POINTER | pointer | ids | own_section(export, layer_norm_eps=config.layer_norm_eps))
+    write_json(
+        root / "config.json", POINTER | pointer | ids | own_section(export, layer_norm_eps=config.layer_norm_eps)
+    )
 
 
 def _fingerprint(root: Path) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from . import files, running
+from . import checking, files, running
 
 app = typer.Typer(
     help="Reference modules for Qwen3, Llama, Decision 2.0 and Cohere Transcribe.",
@@ -24,6 +24,10 @@ for command in (
     running.transcribe,
     files.convert,
     files.tiny,
+    checking.golden,
+    checking.compare,
+    checking.export,
+    checking.vectors,
 ):
     app.command()(command)
 

@@ -1,0 +1,1 @@
+"""Golden outputs, and the comparison of a port with them."""

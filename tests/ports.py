@@ -1,0 +1,47 @@
+"""transformers as a port: it runs a golden's inputs, and its tensors are collected under the golden's names."""
+
+import json
+
+import torch
+from safetensors import safe_open
+from transformers import CohereAsrFeatureExtractor
+
+
+def about(golden):
+    with safe_open(golden, "pt") as file:
+        return json.loads(file.metadata()["refzoo"])
+
+
+@torch.no_grad()
+def run_transformers(model, golden, tokens=None, between_steps=None, features=None, masks=True):
+    metadata, tensors, prefix = about(golden), {}, ""
+    inputs = metadata["inputs"]
+
+    def keep(path, output):
+        output = output if isinstance(output, torch.Tensor) else output[0]
+        if prefix + path in metadata["order"]:
+            tensors[prefix + path] = output[0].clone()
+
+    hooks = [
+        module.register_forward_hook(lambda _, __, output, path=path: keep(path, output))
+        for path, module in model.named_modules()
+    ]
+    ids, bound, name = inputs["prompt_ids"], {}, "input_ids"
+    if metadata["task"] == "speech":
+        with safe_open(golden, "np") as file:
+            samples = file.get_tensor("input.samples")
+        extracted = CohereAsrFeatureExtractor()([samples], sampling_rate=16000, return_tensors="pt")
+        mel = extracted["input_features"] if features is None else features(torch.from_numpy(samples))[None]
+        tensors["front_end"], name = mel[0], "decoder_input_ids"
+        mask = extracted["attention_mask"] if masks else None
+        bound = {"encoder_outputs": model.model.encoder(mel.to(model.dtype), attention_mask=mask)}
+    cache = None
+    for step in range(inputs["steps"] + 1):
+        prefix = f"step.{step - 1}." if step else ""
+        cache = model(**{name: torch.tensor([ids])}, past_key_values=cache, use_cache=True, **bound).past_key_values
+        ids = [(tokens or inputs["token_ids"])[step]]
+        if between_steps:
+            between_steps(cache)
+    for hook in hooks:
+        hook.remove()
+    return tensors

@@ -1,0 +1,112 @@
+"""Runs the reference in another program's arithmetic, to measure how much of an error rounding explains."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from refzoo.ops import Attention
+from refzoo.ops.blocks import block_size
+from refzoo.ops.errors import RefzooError
+from refzoo.ops.norms import at_least_float32
+
+from ..hooks import overriding
+
+PIECE = 2**21  # weights converted at once, so that no second copy of the model is made
+Rounding = Callable[[str, Tensor], Tensor]  # from a module's path and input to the input that it multiplies
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    name: str
+    dtype: torch.dtype
+    margin: float  # an error may be this many times the measured noise; both are squared
+    ggml: bool = False  # each product's input is rounded to suit its weights' type
+    half_attention: bool = False  # attention and convolutions pass through float16
+
+
+ARITHMETICS = {
+    "float32": Arithmetic("float32", torch.float32, 64),
+    "float16": Arithmetic("float16", torch.float16, 16),
+    "bfloat16": Arithmetic("bfloat16", torch.bfloat16, 16),
+    "ggml": Arithmetic("ggml", torch.float32, 16, ggml=True, half_attention=True),
+}
+GGML_FLOAT32_CACHE = Arithmetic("ggml", torch.float32, 64, ggml=True)
+SPELLINGS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+
+def parse_arithmetic(name: object) -> Arithmetic:
+    plain = str(name).lower().removeprefix("torch.")
+    if (found := ARITHMETICS.get(SPELLINGS.get(plain, plain))) is None:
+        raise RefzooError(f"the arithmetic must be one of {', '.join(ARITHMETICS)}, not {name}")
+    return found
+
+
+def round_as_ggml(x: Tensor, kind: str, nudge: float = 1.0) -> Tensor:
+    """What ggml's CPU backend multiplies in place of x, for weights of `kind`. `nudge` tips the near ties."""
+    if kind in ("F32", "F64"):
+        return x
+    if kind in ("F16", "BF16"):
+        return x.to(torch.float16 if kind == "F16" else torch.bfloat16).to(x.dtype)
+    size = 256 if block_size(kind)[0] == 256 else 32  # Q8_K, or else Q8_0
+    blocks = x.float().unflatten(-1, (-1, size))
+    top = blocks.abs().amax(-1, keepdim=True)
+    scale = torch.where(top > 0, 127 / top, 1.0)
+    step = 1 / scale if size == 256 else (top / 127 * nudge).half()
+    return ((blocks * scale * nudge).round().to(x.dtype) * step.to(x.dtype)).flatten(-2)
+
+
+def ggml_rounding(kinds: Mapping[str, str], nudge: float = 1.0) -> Rounding:
+    return lambda path, x: round_as_ggml(x, kinds.get(f"{path}.weight", "F32"), nudge)
+
+
+@contextmanager
+def computing(
+    root: nn.Module, dtype: torch.dtype, rounding: Rounding | None = None, half_attention: bool = False
+) -> Iterator[None]:
+    """Inside the block, the modules compute in `dtype`. Matrices are converted as they are used."""
+    with ExitStack() as stack:
+        for path, module in root.named_modules():
+            forward: Callable[..., Tensor] | None = None
+            if isinstance(module, nn.Linear):
+                forward = partial(_linear, module, dtype, partial(rounding, path) if rounding else None)
+            elif isinstance(module, nn.Embedding):
+                forward = partial(_look_up, module.forward, dtype)
+            elif isinstance(module, nn.Conv1d | nn.Conv2d):
+                forward = partial(_convolve, module, dtype, torch.float16 if half_attention else dtype)
+            if forward:
+                stack.enter_context(overriding(module, "forward", forward))
+            elif half_attention and isinstance(module, Attention):
+                stack.enter_context(overriding(module, "forward", partial(_attend_in_half, module.forward)))
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if tensor.is_floating_point() and (not forward or name == "bias"):
+                    stack.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = tensor.data.to(dtype)
+        yield
+
+
+def _linear(module: Any, dtype: torch.dtype, rounding: Callable[[Tensor], Tensor] | None, x: Tensor) -> Tensor:
+    wide, rows = at_least_float32(dtype), max(1, PIECE // module.in_features)  # every backend sums in float32 or better
+    x = (rounding(x) if rounding else x).to(wide)
+    pieces = module.pieces(rows) if hasattr(module, "pieces") else module.weight.split(rows)
+    y = torch.cat([F.linear(x, piece.to(dtype).to(wide)) for piece in pieces], -1)
+    return (y if module.bias is None else y + module.bias).to(dtype)
+
+
+def _look_up(forward: Callable[[Tensor], Tensor], dtype: torch.dtype, ids: Tensor) -> Tensor:
+    return forward(ids).to(dtype)
+
+
+def _convolve(module: Any, dtype: torch.dtype, operands: torch.dtype, x: Tensor) -> Tensor:
+    wide = at_least_float32(dtype)
+    bias = None if module.bias is None else module.bias.to(wide)
+    return module._conv_forward(x.to(operands).to(wide), module.weight.to(operands).to(wide), bias).to(dtype)
+
+
+def _attend_in_half(forward: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return forward(q.half(), k.half(), v.half(), *rest).to(q.dtype)

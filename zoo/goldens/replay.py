@@ -1,0 +1,99 @@
+"""Judges each step of a port alone: after every tensor that the candidate has, the reference goes on from that."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arithmetic import Arithmetic, computing, ggml_rounding
+from .golden_file import weight_kinds
+from .measures import by_position, error_of, limit_of, overlap, unit_roundoff, verdict
+from .runs import Run, split_key
+
+NUDGES = (1 - 2e-7, 1 + 2e-7, 1.0)  # one noise run each: implementations settle a near tie in rounding either way
+
+
+class Replay:
+    def __init__(self, run: Run, tensors: Mapping[str, Tensor], arithmetic: Arithmetic) -> None:
+        self.run, self.tensors, self.arithmetic = run, tensors, arithmetic
+        self.order: list[str] = []  # every key, the candidate's or not
+        self.exact: dict[str, Tensor] = {}  # what each of the candidate's tensors should be, given those before it
+        self.block_outputs: dict[str, Tensor] = {}  # lets a diagnosis skip the blocks that it does not suspect
+        self._recent: list[Tensor] = []  # the latest outputs that are wholly the candidate's
+
+    def judge(self) -> list[dict[str, Any]]:
+        def record(key: str, output: Tensor, forced: Tensor) -> None:
+            self.order.append(key)
+            if key in self.tensors:
+                self.exact[key] = output.clone()
+            if is_block(split_key(key)[1]):
+                self.block_outputs[key] = forced
+
+        with self.exactly():
+            self.trace(record)
+        noise = self._noise()
+        return [
+            verdict(
+                key,
+                self.tensors[key],
+                exact,
+                limit_of(noise[key], self.arithmetic, self.tensors[key].dtype, by_position(key, exact).shape[1]),
+            )
+            for key, exact in self.exact.items()
+        ]
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        """Float64. ggml's rounding is applied only to the port's own inputs; on any other it would round differently."""
+        as_ggml = ggml_rounding(weight_kinds(self.run.model))
+
+        def rounding(path: str, x: Tensor) -> Tensor:
+            return as_ggml(path, x) if self._is_own(x) else x
+
+        with computing(self.run.root, torch.float64, rounding if self.arithmetic.ggml else None):
+            yield
+
+    def _is_own(self, x: Tensor) -> bool:
+        return any(own.data_ptr() == x.data_ptr() for own in self._recent)
+
+    def trace(self, observe: Callable[[str, Tensor, Tensor], None], jitter: torch.Generator | None = None) -> None:
+        """Calls `observe(key, our output, the output that goes on)`."""
+
+        def visit(key: str, output: Tensor) -> Tensor:
+            forced, given = output, self.tensors.get(key)
+            if given is not None and given.isfinite().all() and (found := overlap(key, given, output.shape)):
+                values, region = found
+                if jitter:  # the port may have held more digits than it stored
+                    values = values.double() * (
+                        1 + unit_roundoff(given.dtype) * (torch.rand(values.shape, generator=jitter).double() - 0.5) * 2
+                    )
+                forced = output.clone()
+                forced[region] = values.to(output)
+                self._recent = [*self._recent[-15:], *[forced] * (values.shape == output.shape)]
+            observe(key, output, forced)
+            return forced
+
+        self.run.trace(visit)
+
+    def _noise(self) -> dict[str, float]:
+        noise: dict[str, float] = defaultdict(float)
+
+        def measure(key: str, output: Tensor, forced: Tensor) -> None:
+            if key in self.exact and (error := error_of(key, output, self.exact[key])) < torch.inf:
+                noise[key] = max(noise[key], error)
+
+        arithmetic, kinds = self.arithmetic, weight_kinds(self.run.model)
+        for seed, nudge in enumerate(NUDGES):
+            rounding = ggml_rounding(kinds, nudge) if arithmetic.ggml else None
+            steady = seed == 0 or (arithmetic.ggml and nudge != 1)
+            with computing(self.run.root, arithmetic.dtype, rounding, arithmetic.half_attention):
+                self.trace(measure, None if steady else torch.Generator().manual_seed(seed))
+        return noise
+
+
+def is_block(path: str) -> bool:
+    parent, _, last = path.rpartition(".")
+    return parent.endswith(".layers") and last.isdigit() and "subsampling" not in parent
