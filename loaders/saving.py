@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import gguf
 import torch
+from torch import Tensor
 
 from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
@@ -71,7 +73,13 @@ def _other_tool(path: Path, kind: str, task: Task) -> str:
     return f"refzoo does not write {kind}. Save {first} as F32, then run:\n  {command}"
 
 
-def save(module: Any, tokenizer: Tokenizer, metadata: dict[str, Any], target: Source, quant: str | None = None) -> Path:
+def save(module: Any, tokenizer: Tokenizer, metadata: dict[str, Any], target: Source, quant: str | None = None, additions: Mapping[str, Callable[[], Tensor]] | None = None) -> Path:
+    """`additions` are added to the weights of those names as each is written, which is how LoRA is merged."""
+
+    def tensor(name: str) -> Tensor:
+        values = attrgetter(name)(module)
+        return values + additions[name]() if additions and name in additions else values
+
     architecture = architecture_of(module.config)
     path, kind = check_target(target, quant, architecture.task)
     with blame(path):
@@ -79,7 +87,7 @@ def save(module: Any, tokenizer: Tokenizer, metadata: dict[str, Any], target: So
         config, shapes = _checked_shapes(module)
         dtype = next(module.parameters()).dtype
         kind = kind or next((name for name in FLOAT_KINDS if PLAIN_TYPES[name] == dtype), "F32")
-        export = Export(config, shapes, lambda name: attrgetter(name)(module), kind, tokenizer, metadata)
+        export = Export(config, shapes, tensor, kind, tokenizer, metadata)
         if is_gguf(path):
             with replacing_file(path) as file:
                 architecture.gguf.write(export, file)

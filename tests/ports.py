@@ -13,14 +13,14 @@ def about(golden):
 
 
 @torch.no_grad()
-def run_transformers(model, golden, tokens=None, between_steps=None, features=None, masks=True):
+def run_transformers(model, golden, tokens=None, features=None, masks=True):
     metadata, tensors, prefix = about(golden), {}, ""
     inputs = metadata["inputs"]
 
     def keep(path, output):
         output = output if isinstance(output, torch.Tensor) else output[0]
         if prefix + path in metadata["order"]:
-            tensors[prefix + path] = output[0].clone()
+            tensors[prefix + path] = (output[0] if output.ndim > 2 else output).clone()
 
     hooks = [
         module.register_forward_hook(lambda _, __, output, path=path: keep(path, output))
@@ -38,10 +38,8 @@ def run_transformers(model, golden, tokens=None, between_steps=None, features=No
     cache = None
     for step in range(inputs["steps"] + 1):
         prefix = f"step.{step - 1}." if step else ""
-        cache = model(**{name: torch.tensor([ids])}, past_key_values=cache, use_cache=True, **bound).past_key_values
+        cache = model(**{name: torch.tensor([ids])}, cache=cache, use_cache=True, **bound).past_key_values
         ids = [(tokens or inputs["token_ids"])[step]]
-        if between_steps:
-            between_steps(cache)
     for hook in hooks:
         hook.remove()
     return tensors

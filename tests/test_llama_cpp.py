@@ -35,7 +35,8 @@ def test_smollm2_ggufs_give_transformers_tokens(kind, smol):
             result.prompt_ids + result.token_ids == theirs.generate(ids, do_sample=False, max_new_tokens=16)[0].tolist()
         )
         assert nmse(ours.logits(prompt), theirs(ids).logits[0].detach()) < 1e-10
-    assert ours.chat("What is the capital of France?") == smol.chat("What is the capital of France?")
+    assert ours.chat_ids("Hi") == smol.chat_ids("Hi")
+    assert set(ours.tokenizer.end_ids) >= set(smol.tokenizer.end_ids)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def same_model(ours, theirs):
     assert ours.metadata.items() >= theirs.metadata.items()
 
 
-@pytest.mark.filterwarnings("ignore:llama.cpp does not", "ignore:transformers turns", "ignore:no other runtime")
+@pytest.mark.filterwarnings("ignore:llama.cpp", "ignore:transformers turns", "ignore:no other runtime")
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from refzoo.loaders.stored import Stored
 from refzoo.ops import Attention
-from refzoo.ops.blocks import block_size
+from refzoo.ops.blocks import FORMATS, PLAIN_TYPES, block_size
 from refzoo.ops.errors import RefzooError
 from refzoo.ops.norms import at_least_float32
 
 from ..hooks import overriding
 
 PIECE = 2**21  # weights converted at once, so that no second copy of the model is made
-Rounding = Callable[[str, Tensor], Tensor]  # from a module's path and input to the input that it multiplies
+Multiply = Callable[[Tensor], Tensor]
+Product = Callable[[str, Tensor, Multiply], Tensor]  # a linear layer's path, input and plain product, to its output
 
 
 @dataclass(frozen=True)
@@ -47,34 +49,46 @@ def parse_arithmetic(name: object) -> Arithmetic:
     return found
 
 
-def round_as_ggml(x: Tensor, kind: str, nudge: float = 1.0) -> Tensor:
-    """What ggml's CPU backend multiplies in place of x, for weights of `kind`. `nudge` tips the near ties."""
-    if kind in ("F32", "F64"):
-        return x
-    if kind in ("F16", "BF16"):
-        return x.to(torch.float16 if kind == "F16" else torch.bfloat16).to(x.dtype)
-    size = 256 if block_size(kind)[0] == 256 else 32  # Q8_K, or else Q8_0
-    blocks = x.float().unflatten(-1, (-1, size))
-    top = blocks.abs().amax(-1, keepdim=True)
-    scale = torch.where(top > 0, 127 / top, 1.0)
-    step = 1 / scale if size == 256 else (top / 127 * nudge).half()
-    return ((blocks * scale * nudge).round().to(x.dtype) * step.to(x.dtype)).flatten(-2)
+def ggml_product(stored: Mapping[str, Stored], nudge: float = 1.0) -> Product:
+    """As ggml's CPU backend multiplies: it first rounds the input to suit the weights. `nudge` tips the near ties."""
+
+    def product(path: str, x: Tensor, multiply: Multiply) -> Tensor:
+        weight = stored.get(f"{path}.weight")
+        if weight is None or weight.kind in ("F32", "F64"):
+            return multiply(x)
+        if weight.kind in PLAIN_TYPES:
+            return multiply(x.to(PLAIN_TYPES[weight.kind]).to(x.dtype))
+        size = 256 if block_size(weight.kind)[0] == 256 else 32  # Q8_K, or else Q8_0
+        blocks = x.float().unflatten(-1, (-1, size))
+        top = blocks.abs().amax(-1, keepdim=True)
+        scale = torch.where(top > 0, 127 / top, 1.0)
+        codes, step = (blocks * scale * nudge).round(), 1 / scale if size == 256 else (top / 127 * nudge).half()
+        rounded = codes.to(x.dtype) * step.to(x.dtype)
+        y = multiply(rounded.flatten(-2))
+        if weight.kind in ("Q4_1", "Q5_1"):  # their minimums meet each block's sum, which Q8_1 holds in float16
+            sums = (codes.sum(-1, keepdim=True) * (top / 127 * nudge)).half()[..., 0]
+            y = y - (sums - rounded.sum(-1)) @ _minimums(weight).to(x).T
+        return y
+
+    return product
 
 
-def ggml_rounding(kinds: Mapping[str, str], nudge: float = 1.0) -> Rounding:
-    return lambda path, x: round_as_ggml(x, kinds.get(f"{path}.weight", "F32"), nudge)
+def _minimums(weight: Stored) -> Tensor:
+    minimums = FORMATS[weight.kind](weight.raw().view(-1, block_size(weight.kind)[1])).minimums
+    assert minimums is not None
+    return minimums.view(weight.shape[0], -1)[slice(None) if weight.row_order is None else weight.row_order]
 
 
 @contextmanager
 def computing(
-    root: nn.Module, dtype: torch.dtype, rounding: Rounding | None = None, half_attention: bool = False
+    root: nn.Module, dtype: torch.dtype, product: Product | None = None, half_attention: bool = False
 ) -> Iterator[None]:
     """Inside the block, the modules compute in `dtype`. Matrices are converted as they are used."""
     with ExitStack() as stack:
         for path, module in root.named_modules():
             forward: Callable[..., Tensor] | None = None
             if isinstance(module, nn.Linear):
-                forward = partial(_linear, module, dtype, partial(rounding, path) if rounding else None)
+                forward = partial(_linear, module, dtype, partial(product, path) if product else None)
             elif isinstance(module, nn.Embedding):
                 forward = partial(_look_up, module.forward, dtype)
             elif isinstance(module, nn.Conv1d | nn.Conv2d):
@@ -90,12 +104,15 @@ def computing(
         yield
 
 
-def _linear(module: Any, dtype: torch.dtype, rounding: Callable[[Tensor], Tensor] | None, x: Tensor) -> Tensor:
+def _linear(module: Any, dtype: torch.dtype, product: Callable[[Tensor, Multiply], Tensor] | None, x: Tensor) -> Tensor:
     wide, rows = at_least_float32(dtype), max(1, PIECE // module.in_features)  # every backend sums in float32 or better
-    x = (rounding(x) if rounding else x).to(wide)
-    pieces = module.pieces(rows) if hasattr(module, "pieces") else module.weight.split(rows)
-    y = torch.cat([F.linear(x, piece.to(dtype).to(wide)) for piece in pieces], -1)
-    return (y if module.bias is None else y + module.bias).to(dtype)
+
+    def multiply(x: Tensor) -> Tensor:
+        pieces = module.pieces(rows) if hasattr(module, "pieces") else module.weight.split(rows)
+        y = torch.cat([F.linear(x.to(wide), piece.to(dtype).to(wide)) for piece in pieces], -1)
+        return y if module.bias is None else y + module.bias
+
+    return (product(x, multiply) if product else multiply(x)).to(dtype)
 
 
 def _look_up(forward: Callable[[Tensor], Tensor], dtype: torch.dtype, ids: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ class Diagnosis:
         return f"{NO_FIT}; check this step's code, and that the port loads the same weights."
 
     def _trials(self, tier: int) -> Iterator[Trial]:
-        """A mistake is tried everywhere at once, then in one role of every block, then in one block, then in one module."""
+        """By tier, a mistake is made everywhere, in one role of every block, in one block, or in one module."""
         for mistake in MISTAKES:
             paths = tuple(
                 path
@@ -166,7 +166,7 @@ class Diagnosis:
         return error_of(self.key, values, made), (made - values).flatten()
 
     def _fit(self, trial: Trial) -> tuple[float, str]:
-        """The secant method on the value's logarithm, for as long as the error falls fast."""
+        """The secant method, on the value or its logarithm, for as long as the error falls fast."""
         previous = trial._replace(value=trial.value * 1.02)
         (error, residual), (_, other) = self._try(trial), self._try(previous)
         for _ in range(12):
@@ -174,8 +174,8 @@ class Diagnosis:
                 break
             slope = (residual - other) / math.log(trial.value / previous.value)
             shift = float((-(slope @ residual) / (slope @ slope)).nan_to_num().clamp(-2, 2))
-            better = trial._replace(value=trial.value * math.exp(shift))
-            new_error, new_residual = self._try(better)
+            steps = [trial._replace(value=trial.value * factor) for factor in (math.exp(shift), max(1 + shift, 0.01))]
+            better, (new_error, new_residual) = min(((step, self._try(step)) for step in steps), key=lambda pair: pair[1][0])
             if not new_error < 0.7 * error:
                 break
             previous, other, trial, error, residual = trial, residual, better, new_error, new_residual
@@ -185,8 +185,9 @@ class Diagnosis:
     def _skipping(self) -> Iterator[None]:
         """Blocks that are not suspected give their recorded output without running."""
 
-        def recorded(path: str, *arguments: Any) -> Tensor:
-            return self.replay.block_outputs[self.replay.run.prefix + path][None]
+        def recorded(path: str, x: Tensor, *arguments: Any) -> Tensor:
+            output = self.replay.block_outputs[self.replay.run.prefix + path][None]
+            return torch.cat((output, x[:, output.shape[1] :]), 1)  # a mistake may have added a frame
 
         with ExitStack() as stack:
             for path in filter(is_block, self.modules.keys() - self.blocks):

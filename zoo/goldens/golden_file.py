@@ -29,7 +29,7 @@ from ..hooks import Patterns, callable_modules, select
 from ..loading import DType, as_model, parse_dtype
 from ..model import Model
 from ..records import read_document
-from .arithmetic import ARITHMETICS, computing, ggml_rounding
+from .arithmetic import ARITHMETICS, computing, ggml_product
 from .measures import error_of
 from .runs import RUNS, SAMPLES, Run, split_key
 
@@ -102,10 +102,6 @@ def reference_model(model: Model | Source, **load_options: Any) -> Any:
     return loaded
 
 
-def weight_kinds(model: Model) -> dict[str, str]:
-    return {name: tensor.kind for name, tensor in model.stored.items()}
-
-
 def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str, Tensor]:
     wanted = set(select(callable_modules(run.root), patterns or "**"))
     tensors: dict[str, Tensor] = {}
@@ -138,8 +134,8 @@ def _noise(run: Run, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str
                 errors[key] = error_of(key, output, tensors[key])
 
         other = torch.float64 if name == "float32" and dtype == torch.float32 else arithmetic.dtype
-        rounding = ggml_rounding(weight_kinds(run.model)) if arithmetic.ggml else None
-        with computing(run.root, other, rounding, arithmetic.half_attention):
+        product = ggml_product(run.model.stored) if arithmetic.ggml else None
+        with computing(run.root, other, product, arithmetic.half_attention):
             run.trace(measure)
         noise[name] = [float(f"{errors[key]:.2g}") if math.isfinite(errors[key]) else None for key in tensors]
     return noise

@@ -24,10 +24,18 @@ def rearrangements(key: str, given: Tensor, exact: Tensor, head_dim: int | None)
     factor = float((given * exact).sum() / exact.square().sum())
     is_norm = "norm" in key.rpartition(".")[2]
     yield f"a constant factor of {factor:.6g}" + ", as if the norm weight were scaled" * is_norm, exact * factor
-    if exact.ndim > 1 and len(exact) > 2:  # with fewer positions, anything fits
+    if key.endswith(".conv.norm") and exact.shape[1] > 3:
+        # Also where the port's statistics include a padding frame, which the replay does not have.
+        ours, theirs = exact - exact.mean(1, True), given - given.mean(1, True)
+        refitted = ours * (ours * theirs).sum(1, True) / ours.square().sum(1, True) + given.mean(1, True)
+        yield "batch norm in training mode, on the clip's own statistics or others than the stored ones", refitted
+    elif exact.ndim > 1 and len(exact) > 2:  # with fewer positions, anything fits
         if is_norm:
-            rows, ours = given.flatten(0, -2), exact.flatten(0, -2)
-            yield "other values in the norm weight", exact * ((rows * ours).sum(0) / ours.square().sum(0)).nan_to_num()
+            theirs, ours = given.flatten(0, -2), exact.flatten(0, -2)
+            yield (
+                "other values in the norm weight",
+                exact * ((theirs * ours).sum(0) / ours.square().sum(0)).nan_to_num(),
+            )
         yield "a lost or wrong bias: the same offset at every position", exact + (given - exact).mean(0)
     if exact.numel() > 30:
         ranked = exact.flatten().sort().values

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arithmetic import Arithmetic, computing, ggml_rounding
-from .golden_file import weight_kinds
+from .arithmetic import Arithmetic, Multiply, computing, ggml_product
 from .measures import by_position, error_of, limit_of, overlap, unit_roundoff, verdict
 from .runs import Run, split_key
 
@@ -47,17 +46,19 @@ class Replay:
 
     @contextmanager
     def exactly(self) -> Iterator[None]:
-        """Float64. ggml's rounding is applied only to the port's own inputs; on any other it would round differently."""
-        as_ggml = ggml_rounding(weight_kinds(self.run.model))
+        """Float64, with ggml's rounding where the port's own input is at hand: any other would round differently."""
+        as_ggml = ggml_product(self.run.model.stored)
 
-        def rounding(path: str, x: Tensor) -> Tensor:
-            return as_ggml(path, x) if self._is_own(x) else x
+        def product(path: str, x: Tensor, multiply: Multiply) -> Tensor:
+            key, plain = self.run.prefix + path, multiply(x)
+            found = overlap(key, self.tensors[key], plain.shape[1:]) if key in self.tensors else None
+            if not found or not any(own.data_ptr() == x.data_ptr() for own in self._recent):
+                return plain
+            # Some of ggml's kernels round and some do not, by build and batch size. Either is right.
+            return min(as_ggml(path, x, multiply), plain, key=lambda y: error_of(key, found[0], y[0][found[1]]))
 
-        with computing(self.run.root, torch.float64, rounding if self.arithmetic.ggml else None):
+        with computing(self.run.root, torch.float64, product if self.arithmetic.ggml else None):
             yield
-
-    def _is_own(self, x: Tensor) -> bool:
-        return any(own.data_ptr() == x.data_ptr() for own in self._recent)
 
     def trace(self, observe: Callable[[str, Tensor, Tensor], None], jitter: torch.Generator | None = None) -> None:
         """Calls `observe(key, our output, the output that goes on)`."""
@@ -85,11 +86,11 @@ class Replay:
             if key in self.exact and (error := error_of(key, output, self.exact[key])) < torch.inf:
                 noise[key] = max(noise[key], error)
 
-        arithmetic, kinds = self.arithmetic, weight_kinds(self.run.model)
+        arithmetic = self.arithmetic
         for seed, nudge in enumerate(NUDGES):
-            rounding = ggml_rounding(kinds, nudge) if arithmetic.ggml else None
+            product = ggml_product(self.run.model.stored, nudge) if arithmetic.ggml else None
             steady = seed == 0 or (arithmetic.ggml and nudge != 1)
-            with computing(self.run.root, arithmetic.dtype, rounding, arithmetic.half_attention):
+            with computing(self.run.root, arithmetic.dtype, product, arithmetic.half_attention):
                 self.trace(measure, None if steady else torch.Generator().manual_seed(seed))
         return noise
 

@@ -8,6 +8,10 @@ CONTEXT = 5  # tensors shown on each side of the first failure
 HEADER = ("tensor", "error", "limit", "")
 
 
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}"
+
+
 class Comparison(Report):
     """`passed`, `first_failure`, `likely_cause`, and `tensors` in execution order."""
 
@@ -18,7 +22,7 @@ class Comparison(Report):
             return "FAILED: nothing was compared"
         line = next(line for line in self["tensors"] if not line["passed"])
         where = (
-            f", from position {line['from_position']} (worst at position {line['position']}, channel {line['channel']})"
+            ", from position {from_position} (worst at position {position}, channel {channel})".format_map(line)
             if line["error"]
             else ""
         )
@@ -34,20 +38,14 @@ class Comparison(Report):
             first = next((index for index, line in enumerate(lines) if not line["passed"]), 0)
             shown = lines[max(0, first - CONTEXT) : first + CONTEXT + 1]
         return [
-            (
-                line["name"],
-                "" if line["error"] is None else f"{line['error']:.1e}",
-                f"{line['limit']:.1e}",
-                "ok" if line["passed"] else "WRONG",
-            )
+            (line["name"], _figure(line["error"]), _figure(line["limit"]), "ok" if line["passed"] else "WRONG")
             for line in shown
         ]
 
     def _remarks(self) -> list[str]:
         wrong = sum(not line["passed"] for line in self["tensors"])
-        remarks = [
-            f"{len(self['tensors'])} compared, {wrong} wrong; method: {self['method']}; arithmetic: {self['arithmetic']}"
-        ]
+        counts = f"{len(self['tensors'])} compared, {wrong} wrong"
+        remarks = [f"{counts}; method: {self['method']}; arithmetic: {self['arithmetic']}"]
         for title, names in (("not compared", self["not_compared"]), ("not in the golden", self["not_in_golden"])):
             remarks += [f"{title} ({len(names)}): {', '.join(names[:3])}{', …' * (len(names) > 3)}"] * bool(names)
         return remarks + self["notes"]

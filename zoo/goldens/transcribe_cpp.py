@@ -15,9 +15,9 @@ from refzoo.loaders.json_files import write_json
 from refzoo.loaders.sources import open_source
 from refzoo.ops.errors import require
 
-from .arithmetic import computing, ggml_rounding
+from .arithmetic import computing, ggml_product
 from .diagnosis import planted
-from .golden_file import Golden, weight_kinds
+from .golden_file import Golden
 from .measures import overlap
 from .mistakes import NO_DITHER, NO_MASKS, ROUNDED_FILTERBANK
 from .runs import Run
@@ -79,12 +79,12 @@ def read_dump(root: Path) -> dict[str, Tensor]:
 
 
 def write_dump(golden: Golden, model: object, root: Path) -> None:
-    """The golden's tensors, and tolerances from running the reference with transcribe.cpp's differences and rounding."""
+    """The golden's tensors, with tolerances from an imitation of transcribe.cpp's differences and rounding."""
     theirs = {path: name for name, path in NAMES.items()}
     names = {key: name for key in golden.order if (name := _translate(key, theirs))}
     require(names, f"{golden.path}: it has none of the tensors that transcribe.cpp dumps")
     run, imitated = golden.run(model, steps=0), {}
-    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_rounding(weight_kinds(run.model)), True):
+    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_product(run.model.stored), True):
         run.trace(lambda key, output: imitated.update({key: output.cpu()} if key in names else {}))
     layers = run.model.config.encoder.num_hidden_layers
     dumped = [f"enc.block.{layer}.out" for layer in (0, layers // 2 - 1, layers - 1)]
