@@ -73,7 +73,14 @@ def _other_tool(path: Path, kind: str, task: Task) -> str:
     return f"refzoo does not write {kind}. Save {first} as F32, then run:\n  {command}"
 
 
-def save(module: Any, tokenizer: Tokenizer, metadata: dict[str, Any], target: Source, quant: str | None = None, additions: Mapping[str, Callable[[], Tensor]] | None = None) -> Path:
+def save(
+    module: Any,
+    tokenizer: Tokenizer,
+    metadata: dict[str, Any],
+    target: Source,
+    quant: str | None = None,
+    additions: Mapping[str, Callable[[], Tensor]] | None = None,
+) -> Path:
     """`additions` are added to the weights of those names as each is written, which is how LoRA is merged."""
 
     def tensor(name: str) -> Tensor:

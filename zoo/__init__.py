@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from .speech import SpeechModel
     from .steps import CachedStep
     from .tiny_models import tiny
+    from .training.calibration import calibrate
+    from .training.evaluation import drift, evaluate
+    from .training.finetuning import finetune
+    from .training.losses import decision_loss, next_token_loss
+    from .training.tasks import training_task
     from .transcript import Transcript
 
 __version__ = "0.1.0"
@@ -32,9 +37,14 @@ __all__ = [
     "SpeechModel",
     "Transcript",
     "assert_matches",
+    "calibrate",
     "capture",
     "compare",
+    "decision_loss",
+    "drift",
+    "evaluate",
     "export_golden",
+    "finetune",
     "generate_tokens",
     "golden",
     "inspect",
@@ -42,10 +52,12 @@ __all__ = [
     "load_config",
     "load_state_dict",
     "load_tokenizer",
+    "next_token_loss",
     "op_vectors",
     "patch",
     "read_audio",
     "tiny",
+    "training_task",
 ]
 
 # Each name is imported on first use, so that `refzoo --help` does not wait for torch.
@@ -65,6 +77,11 @@ _HOMES = {
     "speech": ("SpeechModel",),
     "steps": ("CachedStep",),
     "tiny_models": ("tiny",),
+    "training.calibration": ("calibrate",),
+    "training.evaluation": ("drift", "evaluate"),
+    "training.finetuning": ("finetune",),
+    "training.losses": ("decision_loss", "next_token_loss"),
+    "training.tasks": ("training_task",),
     "transcript": ("Transcript",),
 }
 

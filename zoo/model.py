@@ -43,6 +43,10 @@ class Model(Shown):
     def dtype(self) -> torch.dtype:
         return next(self.module.parameters()).dtype
 
+    @property
+    def packed(self) -> bool:
+        return any(hasattr(module, "pieces") for module in self.module.modules())
+
     def save(self, path: Source, quant: str | None = None) -> Path:
         """Writes a GGUF if the name ends in .gguf, else a hub folder. With no `quant`, the module's dtype is kept."""
         return save(self.module, self.tokenizer, self.metadata | {"name": self.name}, path, quant)

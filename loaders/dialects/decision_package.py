@@ -113,7 +113,9 @@ def write(export: Export, root: Path) -> None:
     # Written also when empty: llama.cpp's converter needs the file.
     write_json(root / "score_bias.json", SCORE_BIAS | fitted_to | {"fit": {}, "offsets": config.score_bias})
     if config.temperatures:
-        cause = "llama.cpp's converter drops a package's temperatures, and the publisher's runtime needs its own manifest"
+        cause = (
+            "llama.cpp's converter drops a package's temperatures, and the publisher's runtime needs its own manifest"
+        )
         warnings.warn(f"{cause}; to take them to llama.cpp, save a GGUF", stacklevel=2)
         by_type = {kind: config.temperatures.get(kind, 1.0) for kind in QUESTION_TYPES}
         write_json(root / "calibration.json", CALIBRATION | fitted_to | {"temperature_by_type": by_type})

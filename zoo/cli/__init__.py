@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from . import checking, files, running
+from . import checking, files, running, training
 
 app = typer.Typer(
     help="Reference modules for Qwen3, Llama, Decision 2.0 and Cohere Transcribe.",
@@ -28,6 +28,10 @@ for command in (
     checking.compare,
     checking.export,
     checking.vectors,
+    training.finetune,
+    training.evaluate,
+    training.calibrate,
+    training.drift,
 ):
     app.command()(command)
 

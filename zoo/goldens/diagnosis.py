@@ -13,11 +13,11 @@ from torch import Tensor
 
 from refzoo.ops import Rope
 
-from ..hooks import callable_modules, overriding
+from ..hooks import callable_modules, is_block, overriding
 from .layouts import rearrangements
 from .measures import error_of, overlap
 from .mistakes import MISTAKES, Mistake, Site
-from .replay import Replay, is_block
+from .replay import Replay
 from .runs import Run, split_key
 
 BUDGET = 4000  # blocks that one diagnosis may run; a candidate with few tensors has many places to try
@@ -175,7 +175,9 @@ class Diagnosis:
             slope = (residual - other) / math.log(trial.value / previous.value)
             shift = float((-(slope @ residual) / (slope @ slope)).nan_to_num().clamp(-2, 2))
             steps = [trial._replace(value=trial.value * factor) for factor in (math.exp(shift), max(1 + shift, 0.01))]
-            better, (new_error, new_residual) = min(((step, self._try(step)) for step in steps), key=lambda pair: pair[1][0])
+            better, (new_error, new_residual) = min(
+                ((step, self._try(step)) for step in steps), key=lambda pair: pair[1][0]
+            )
             if not new_error < 0.7 * error:
                 break
             previous, other, trial, error, residual = trial, residual, better, new_error, new_residual

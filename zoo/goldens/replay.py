@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..hooks import is_block
 from .arithmetic import Arithmetic, Multiply, computing, ggml_product
 from .measures import by_position, error_of, limit_of, overlap, unit_roundoff, verdict
 from .runs import Run, split_key
@@ -93,8 +94,3 @@ class Replay:
             with computing(self.run.root, arithmetic.dtype, product, arithmetic.half_attention):
                 self.trace(measure, None if steady else torch.Generator().manual_seed(seed))
         return noise
-
-
-def is_block(path: str) -> bool:
-    parent, _, last = path.rpartition(".")
-    return parent.endswith(".layers") and last.isdigit() and "subsampling" not in parent

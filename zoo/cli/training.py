@@ -1,0 +1,114 @@
+"""Commands for fine-tuning and measuring."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import refzoo
+
+from .common import Device, DType, Json, Model, Packed, Quant, Tokenizer, show
+
+DataFile = Annotated[Path, Argument(help="JSON Lines, a JSON list, CSV or TSV.")]
+Output = Annotated[Path, Option("-o", "--output", help="A name that ends in .gguf, or a folder.")]
+Question = Annotated[
+    str | None, Option(help="For rows of text and label: the instructions, or a question as JSON or a .json file.")
+]
+
+
+def finetune(
+    model: Model,
+    train_file: DataFile,
+    output: Output,
+    method: Annotated[str, Option(help="head, lora or full.")] = "lora",
+    task: Annotated[str | None, Option(help="decision puts a new head on a Qwen3 or Llama.")] = None,
+    question: Question = None,
+    epochs: Annotated[int | None, Option(help="By default 30 for head, else 3.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate. The default suits the method.")] = None,
+    head_lr: Annotated[float | None, Option(help="That of a decision head under lora or full.")] = None,
+    batch_size: Annotated[int, Option(help="Rows in one step, over all processes.")] = 8,
+    seed: int = 0,
+    rank: Annotated[int, Option(help="Of LoRA.")] = 16,
+    target: Annotated[list[str] | None, Option(help="LoRA only on the layers that match, such as '*.q_proj'.")] = None,
+    mixed_precision: Annotated[str | None, Option(help="bf16 or fp16.")] = None,
+    accumulation: Annotated[int, Option(help="Run a step's rows in at least this many parts.")] = 1,
+    gradient_checkpointing: Annotated[bool, Option("--gradient-checkpointing", help="Less memory, more time.")] = False,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+    calibrate: Annotated[Path | None, Option(help="Held-out rows to fit a decision model's temperatures on.")] = None,
+    quant: Quant = None,
+    device: Annotated[str | None, Option(help="cpu or cuda. By default, accelerate's choice.")] = None,
+    packed: Packed = False,
+    tokenizer: Tokenizer = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model and export it. Run again after a kill, it resumes."""
+    result = refzoo.finetune(
+        model,
+        train_file,
+        output,
+        method,
+        task,
+        question=question,
+        calibration_data=calibrate,
+        quant=quant,
+        device=device,
+        packed=packed,
+        tokenizer=tokenizer,
+        epochs=epochs,
+        lr=lr,
+        head_lr=head_lr,
+        batch_size=batch_size,
+        seed=seed,
+        rank=rank,
+        targets=target,
+        mixed_precision=mixed_precision,
+        accumulation=accumulation,
+        gradient_checkpointing=gradient_checkpointing,
+        save_every=save_every,
+    )
+    if os.environ.get("RANK", "0") == "0":  # under `accelerate launch`, one process speaks
+        show(as_json, result)
+
+
+def evaluate(
+    model: Model,
+    test_file: DataFile,
+    question: Question = None,
+    device: Device = "cpu",
+    dtype: DType = "float32",
+    packed: Packed = False,
+    tokenizer: Tokenizer = None,
+    as_json: Json = False,
+) -> None:
+    """Measure accuracy (decisions), word error rate (speech) or perplexity (text)."""
+    show(
+        as_json,
+        refzoo.evaluate(model, test_file, question, device=device, dtype=dtype, packed=packed, tokenizer=tokenizer),
+    )
+
+
+def calibrate(
+    model: Model,
+    held_out_file: DataFile,
+    output: Output,
+    question: Question = None,
+    quant: Quant = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Fit a decision model's temperatures on held-out rows."""
+    show(as_json, refzoo.calibrate(model, held_out_file, output, quant, question, device=device))
+
+
+def drift(
+    model: Model,
+    other: Model,
+    data_file: DataFile,
+    question: Question = None,
+    device: Device = "cpu",
+    packed: Packed = False,
+    as_json: Json = False,
+) -> None:
+    """Show how the answers differ between two files of one model."""
+    show(as_json, refzoo.drift(model, other, data_file, question, device=device, packed=packed))
