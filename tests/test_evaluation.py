@@ -148,6 +148,7 @@ def test_drift(tiny, model):
     request, other = {"state": "s", "questions": {"q": ANGRY}}, refzoo.load(tiny("decision2", "q4_0"))
     first, second = (each.system_one(**request)["answers"]["q"]["noul"] for each in (model, other))
     assert refzoo.drift(model, other, [request]).largest_probability_change == pytest.approx(abs(first - second))
+    other = refzoo.load(tiny("decision2"))
     with refzoo.patch(other.module, {"head": torch.neg}):
         sides = ("true", "false") if first > 0.5 else ("false", "true")
         assert refzoo.drift(model, other, [request]).changes == [

@@ -100,7 +100,7 @@ class TextTask(TokenTask):
         return ids, ids
 
     def _chat(self, row: Mapping[str, Any]) -> list[tuple[list[int], list[int]]]:
-        """Each reply follows the very prompt that `chat` would give. Turns share a sequence where the template lets them."""
+        """Each reply follows the prompt that `chat` would give. Turns share a sequence if the template lets them."""
         tokenizer, messages, options = self.model.tokenizer, row["messages"], {"tools": row.get("tools")}
         tokenizer.chat_prompt(messages, **options)  # checks them
         require(tokenizer.end_ids, "the checkpoint names no end token, so a reply cannot be ended")
