@@ -21,6 +21,13 @@ if __name__ == "__main__":
     for method in arguments.methods:
         with tempfile.TemporaryDirectory() as scratch:
             start, output = time.perf_counter(), Path(scratch, "model.gguf")
-            refzoo.finetune("HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "train.jsonl", output, method, "decision", seed=arguments.seed)
+            refzoo.finetune(
+                "HuggingFaceTB/SmolLM2-135M-Instruct",
+                DATA / "train.jsonl",
+                output,
+                method,
+                "decision",
+                seed=arguments.seed,
+            )
             seconds, figures = time.perf_counter() - start, refzoo.evaluate(output, DATA / "test.jsonl")
-        print(f"{method}, seed {arguments.seed}: accuracy {figures.accuracy:.3f}, log loss {figures.log_loss:.3f}, {seconds:.0f} s")
+        print(f"{method}, seed {arguments.seed}: accuracy {figures.accuracy:.3f}, trained in {seconds:.0f} s")

@@ -1,7 +1,8 @@
 """ggml's block formats. Each function splits blocks [N, bytes] into their fields.
 
-All the common formats are one formula, value = scale · code − minimum, with a scale and perhaps a
-minimum for each group of 16 or 32 codes.
+All the common formats are one formula, value = d · scale · code − d_min · minimum. A block has one d,
+and perhaps one d_min. The K formats add a small integer scale, and perhaps a minimum, for each group
+of 16 or 32 codes.
 """
 
 from collections.abc import Callable
@@ -31,8 +32,10 @@ PLAIN_TYPES = {
 
 class Fields(NamedTuple):
     codes: Tensor  # int8 [N, values]
-    scales: Tensor  # float32 [N, groups]
-    minimums: Tensor | None = None  # float32 [N, groups]
+    d: Tensor  # float32 [N, 1]
+    d_min: Tensor | None = None  # float32 [N, 1]
+    scales: Tensor | None = None  # int8 or uint8 [N, groups]
+    minimums: Tensor | None = None  # uint8 [N, groups]
 
 
 def block_size(kind: str) -> tuple[int, int]:
@@ -78,13 +81,13 @@ def q5_1(blocks: Tensor) -> Fields:
 
 def q2_k(blocks: Tensor) -> Fields:
     groups, low, d, d_min = blocks.split([16, 64, 2, 2], 1)
-    return Fields(unpack(low, 2, 32), half(d) * (groups & 15), half(d_min) * (groups >> 4))
+    return Fields(unpack(low, 2, 32), half(d), half(d_min), groups & 15, groups >> 4)
 
 
 def q3_k(blocks: Tensor) -> Fields:
     high, low, scales_low, scales_high, d = blocks.split([32, 64, 8, 4, 2], 1)
     scales = (unpack(scales_low, 4, 8) | unpack(scales_high, 2, 4) << 4) - 32
-    return Fields((unpack(low, 2, 32) | unpack(high, 1, 32) << 2) - 4, half(d) * scales)
+    return Fields((unpack(low, 2, 32) | unpack(high, 1, 32) << 2) - 4, half(d), scales=scales)
 
 
 def six_bit_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,18 +102,18 @@ def six_bit_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
 def q4_k(blocks: Tensor) -> Fields:
     d, d_min, groups, low = blocks.split([2, 2, 12, 128], 1)
     scales, minimums = six_bit_groups(groups)
-    return Fields(unpack(low, 4, 32), half(d) * scales, half(d_min) * minimums)
+    return Fields(unpack(low, 4, 32), half(d), half(d_min), scales, minimums)
 
 
 def q5_k(blocks: Tensor) -> Fields:
     d, d_min, groups, high, low = blocks.split([2, 2, 12, 32, 128], 1)
     scales, minimums = six_bit_groups(groups)
-    return Fields(unpack(low, 4, 32) | unpack(high, 1, 32) << 4, half(d) * scales, half(d_min) * minimums)
+    return Fields(unpack(low, 4, 32) | unpack(high, 1, 32) << 4, half(d), half(d_min), scales, minimums)
 
 
 def q6_k(blocks: Tensor) -> Fields:
     low, high, scales, d = blocks.split([128, 64, 16, 2], 1)
-    return Fields((unpack(low, 4, 64) | unpack(high, 2, 32) << 4) - 32, half(d) * scales.view(torch.int8))
+    return Fields((unpack(low, 4, 64) | unpack(high, 2, 32) << 4) - 32, half(d), scales=scales.view(torch.int8))
 
 
 FORMATS: dict[str, Callable[[Tensor], Fields]] = {
@@ -134,10 +137,11 @@ def dequantize(data: Tensor, kind: str) -> Tensor:
         return data.view(PLAIN_TYPES[kind])
     if kind not in FORMATS:
         return _dequantize_with_gguf(data, kind)
-    codes, scales, minimums = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
-    values = codes.float().unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None])
-    if minimums is not None:
-        values -= minimums[..., None]
+    codes, d, d_min, scales, minimums = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
+    steps = d if scales is None else d * scales
+    values = codes.float().unflatten(1, (steps.shape[1], -1)).mul_(steps[..., None])
+    if d_min is not None:
+        values -= (d_min if minimums is None else d_min * minimums)[..., None]
     return values.reshape(*data.shape[:-1], -1)
 
 

@@ -227,5 +227,6 @@ def test_llama_cpp_gives_the_memorised_answers(tiny, tmp_path):
     with (llama := LlamaCpp(tmp_path / "decide.gguf", 256, ["head"])).running():
         for example in refzoo.training_task(model).read(DECISIONS):
             assert (
-                example.labelled.target[llama.forward(example.row.ids, 0, example.row.option_rows)["head"].argmax()] > 0.5
+                example.labelled.target[llama.forward(example.row.ids, 0, example.row.option_rows)["head"].argmax()]
+                > 0.5
             )

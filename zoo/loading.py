@@ -14,6 +14,9 @@ from refzoo.loaders.weights import Plan, dense_bytes, fill, plan, progress
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .decision import DecisionModel
+from .extras import require_extra
+from .fast.dense import speed_up_rows
+from .fast.packed import pack, packed_bytes
 from .language import LanguageModel
 from .model import Model
 from .speech import SpeechModel
@@ -37,13 +40,17 @@ def load(
     *,
     tokenizer: Source | Tokenizer | None = None,
     encoder: bool = True,
+    cuda_graph: bool = False,
 ) -> Any:
     """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
 
     With `packed`, quantised and 16-bit matrices stay as they are stored. `tokenizer` replaces the
-    checkpoint's own. With `encoder=False`, a speech model is its decoder alone.
+    checkpoint's own. With `encoder=False`, a speech model is its decoder alone. `cuda_graph`
+    decodes with a static cache and a CUDA graph.
     """
     device, dtype = parse_device(device), parse_dtype(dtype)
+    if packed and device.type == "cpu":
+        require_extra("fast", "packed=True")
     checkpoint = read_checkpoint(open_source(source))
     with blame(checkpoint.container):
         require(encoder or hasattr(checkpoint.config, "encoder"), "encoder=False is for speech models")
@@ -53,15 +60,19 @@ def load(
         module = _materialise(planned, device, dtype, packed)
     where = os.path.abspath(source) if os.path.exists(source) else str(source)
     model = WRAPPERS[architecture_of(module.config).task](module, tokenizer, checkpoint.metadata, where)
-    model.stored = planned.stored
+    model.stored, model.cuda_graph = planned.stored, cuda_graph
     return model
 
 
 def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> Any:
     module, stored = planned
-    options = {"dtype bfloat16": dense_bytes(module, torch.bfloat16)}
-    require_memory(dense_bytes(module, dtype), device, options)
+    needs = {"packed=True or --packed": packed_bytes(module, stored, dtype, device)}
+    needs["dtype bfloat16"] = dense_bytes(module, torch.bfloat16)
+    require_memory(needs["packed=True or --packed"] if packed else dense_bytes(module, dtype), device, needs)
+    if packed:
+        pack(module, stored, dtype, device)
     fill(module, stored, dtype, device)
+    speed_up_rows(module)
     return module
 
 

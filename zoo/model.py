@@ -13,6 +13,7 @@ from refzoo.loaders.stored import Stored
 from refzoo.loaders.tokenizer import Tokenizer
 
 from .display import Shown, facts
+from .fast.fast_steps import choose_step
 from .steps import CachedStep
 
 
@@ -20,6 +21,8 @@ class Model(Shown):
     """A module with its tokenizer. `refzoo.load` makes one; so can anyone who has both."""
 
     task: ClassVar[Task]
+    fused = True  # on the CPU, decode in compiled code while no hook watches the modules
+    cuda_graph = False  # decode with a static cache, as a CUDA graph
 
     def __init__(
         self, module: Any, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""
@@ -52,7 +55,7 @@ class Model(Shown):
         return save(self.module, self.tokenizer, self.metadata | {"name": self.name}, path, quant)
 
     def _step(self, lengths: Sequence[int], new_tokens: int, **bound: Any) -> CachedStep:
-        return CachedStep(self.module, lengths, **bound)
+        return choose_step(self, lengths, new_tokens, **bound)
 
     def _facts(self) -> dict[str, Any]:
         return {

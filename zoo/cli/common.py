@@ -13,6 +13,7 @@ Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 DType = Annotated[str, Option(help="float32, bfloat16, float16 or float64.")]
 Packed = Annotated[bool, Option("--packed", help="Keep the weights in their blocks: less memory, faster decoding.")]
 Tokenizer = Annotated[str | None, Option(help="Take the tokenizer from this file, folder or hub id.")]
+CudaGraph = Annotated[bool, Option("--cuda-graph", help="Decode as a CUDA graph. Not yet run on a GPU.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Quant = Annotated[str | None, Option(help="f32, f16 or bf16; for a GGUF also q8_0, q5_1, q5_0, q4_1 or q4_0.")]
 Language = Annotated[str, Option(help="The spoken language, such as en or de.")]
@@ -22,14 +23,16 @@ Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as trans
 COMMANDS = {"text": "generate", "decision": "decide", "speech": "transcribe"}
 
 
-def load_for(task: str, source: str, device: str, dtype: str, packed: bool, tokenizer: str | None) -> Any:
+def load_for(
+    task: str, source: str, device: str, dtype: str, packed: bool, tokenizer: str | None, cuda_graph: bool = False
+) -> Any:
     """Refuses a model of another kind before its weights are read."""
     from refzoo.loaders.registry import architecture_of
 
     found = architecture_of(refzoo.load_config(source)).task
     if found != task:
         raise refzoo.RefzooError(f"{source}: this is a {found} model; use `refzoo {COMMANDS[found]}`")
-    return refzoo.load(source, device, dtype, packed, tokenizer=tokenizer)
+    return refzoo.load(source, device, dtype, packed, tokenizer=tokenizer, cuda_graph=cuda_graph)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 import refzoo
 
 from .common import (
+    CudaGraph,
     Device,
     Dither,
     DType,
@@ -48,6 +49,7 @@ def generate(
     dtype: DType = "float32",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
+    cuda_graph: CudaGraph = False,
     as_json: Json = False,
 ) -> None:
     """Continue a text, or answer a chat message."""
@@ -57,7 +59,7 @@ def generate(
     template |= dict(map(_template_option, option or ()))
     decoding = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
     text = "".join(text_lines(Path("-"))) if prompt == "-" else prompt
-    loaded = load_for("text", model, device, dtype, packed, tokenizer)
+    loaded = load_for("text", model, device, dtype, packed, tokenizer, cuda_graph)
     stream = loaded.stream(text, max_new_tokens, chat or bool(template), **template | decoding)
     for piece in stream:
         print("" if as_json else piece, end="", flush=True)
@@ -144,6 +146,7 @@ def transcribe(
     dtype: DType = "float32",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
+    cuda_graph: CudaGraph = False,
     as_json: Json = False,
 ) -> None:
     """Transcribe recordings of any length."""
@@ -159,7 +162,7 @@ def transcribe(
     for path, target in zip(audio, targets, strict=True):
         require(not target or target.resolve() != path.resolve(), f"{path}: -o would overwrite the recording")
         require(len(audio) > 1 or path.exists(), f"{path}: no such file")
-    loaded = load_for("speech", model, device, dtype, packed, tokenizer)
+    loaded = load_for("speech", model, device, dtype, packed, tokenizer, cuda_graph)
     options = {"language": loaded.language_code(language), "punctuation": punctuation, "dither": dither}
     options |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
 

@@ -1,0 +1,1 @@
+"""Speed, applied to a finished model. The reference modules know nothing of it."""

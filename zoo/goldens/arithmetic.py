@@ -74,7 +74,7 @@ def ggml_product(stored: Mapping[str, Stored], nudge: float = 1.0) -> Product:
 
 
 def _minimums(weight: Stored) -> Tensor:
-    minimums = FORMATS[weight.kind](weight.raw().view(-1, block_size(weight.kind)[1])).minimums
+    minimums = FORMATS[weight.kind](weight.raw().view(-1, block_size(weight.kind)[1])).d_min
     assert minimums is not None
     return minimums.view(weight.shape[0], -1)[slice(None) if weight.row_order is None else weight.row_order]
 

@@ -1,0 +1,69 @@
+"""Checkpoints with random weights at the real models' dimensions. Each is made once, in .benchmarks/."""
+
+import ctypes
+import random
+from pathlib import Path
+
+from tokenizers import pre_tokenizers
+
+import refzoo
+from refzoo.loaders.tokenizer import Tokenizer
+from refzoo.loaders.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend
+from refzoo.models import CohereAsrConfig
+from refzoo.tiny_models import tiny_model
+
+HOME = Path(__file__).parent.parent / ".benchmarks"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN = {
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+}
+SPEECH_TOKENS = 24
+
+
+def qwen_sized_tokenizer():
+    """As many tokens and merges as Qwen's, and about as long."""
+    seeded, pieces, merges = random.Random(0), sorted(pre_tokenizers.ByteLevel.alphabet()), []
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    while len(pieces) < 151_643:
+        left, right = seeded.choice(pieces), seeded.choice(pieces[:2000])
+        if len(left + right) < 8 and left + right not in vocabulary:
+            vocabulary[left + right] = len(pieces)
+            pieces.append(left + right)
+            merges.append((left, right))
+    backend = byte_level_backend(vocabulary, merges, PRE_TOKENIZERS["qwen2"])
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    return Tokenizer(backend, named={"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}, end_ids=(151_645,))
+
+
+def qwen(kind=None):
+    """A BF16 folder, or a GGUF that llama.cpp quantises from it."""
+    path = HOME / (f"qwen-{kind}.gguf" if kind else "qwen")
+    if path.exists():
+        return path
+    if not kind:
+        return refzoo.LanguageModel(tiny_model("qwen3", **QWEN).module, qwen_sized_tokenizer()).save(path, "bf16")
+    if kind == "BF16":
+        return refzoo.load(qwen()).save(path, kind)
+    from llama_cpp import llama_cpp
+
+    options, partial = llama_cpp.llama_model_quantize_default_params(), path.with_suffix(".partial")
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert llama_cpp.llama_model_quantize(bytes(qwen("BF16")), bytes(partial), ctypes.byref(options)) == 0
+    return partial.rename(path)
+
+
+def cohere():
+    """Q8_0. Random weights never end a transcript, so the decoder is given positions for SPEECH_TOKENS of them."""
+    path = HOME / "cohere-Q8_0.gguf"
+    if not path.exists():
+        model = tiny_model("cohere_asr", **vars(CohereAsrConfig(max_position_embeddings=10 + SPEECH_TOKENS)))
+        model.module.proj_out.bias.data[list(model.tokenizer.end_ids)] = -100
+        model.save(path, "q8_0")
+    return path

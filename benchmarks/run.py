@@ -1,0 +1,227 @@
+"""Measures refzoo beside transformers, llama.cpp and transcribe.cpp, with equal threads. Prints Markdown."""
+
+import argparse
+import os
+import tempfile
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import gguf
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, CohereAsrForConditionalGeneration
+
+import files
+import refzoo
+from memory import measure
+from peers import LlamaCpp, Ours, Transformers
+from refzoo.branches import option_logits
+from refzoo.loaders.sources import open_source
+from refzoo.models import CohereAsrConfig, ConformerConfig
+from refzoo.questions import Row
+from refzoo.tiny_models import tiny_model
+from refzoo.training.methods import with_new_head
+from timing import bandwidth, interleaved, report
+
+STEPS = 16
+JFK = Path(__file__).parent.parent / "tests/data/jfk.wav"
+
+
+def prompt(length, batch=1):
+    return torch.randint(300, 40_000, (batch, length), generator=torch.Generator().manual_seed(0))
+
+
+def their_model(source, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+
+
+def decode(title, engines, nbytes, shapes=((1, 16), (8, 16), (1, 2000))):
+    for batch, context in shapes:
+        for engine in engines.values():
+            engine.start(prompt(context, batch))
+        seconds = interleaved({name: partial(engine.decode, STEPS) for name, engine in engines.items()})
+        *ours, peer = engines
+        for name in ours:
+            report(
+                f"Decode, {title}, batch {batch}, context {context}",
+                seconds,
+                name,
+                peer,
+                batch * STEPS,
+                nbytes=STEPS * nbytes,
+            )
+
+
+def dense():
+    for title, source in (("SmolLM2 float32", files.SMOL), ("float32", files.qwen())):
+        model = refzoo.load(source)
+        plain = type(model)(model.module, model.tokenizer)
+        plain.fused = False
+        engines = {
+            "refzoo": Ours(model),
+            "without numba": Ours(plain),
+            "transformers": Transformers(their_model(source)),
+        }
+        decode(title, engines, sum(weight.nbytes for weight in model.module.parameters()))
+
+
+def packed():
+    for kind in ("Q8_0", "Q4_K_M"):
+        path = files.qwen(kind)
+        engines = {"refzoo": Ours(refzoo.load(path, packed=True)), "llama.cpp": LlamaCpp(path)}
+        decode(kind, engines, path.stat().st_size)
+        engines["llama.cpp"].close()
+
+
+def prefill():
+    engines = {"dense": Ours(refzoo.load(files.qwen())), "transformers": Transformers(their_model(files.qwen()))}
+    for kind in ("Q8_0", "Q4_K_M"):
+        engines |= {
+            kind: Ours(refzoo.load(files.qwen(kind), packed=True)),
+            f"llama.cpp {kind}": LlamaCpp(files.qwen(kind)),
+        }
+    seconds = interleaved({name: partial(engine.start, prompt(256)) for name, engine in engines.items()})
+    pairs = [
+        ("dense", "transformers"),
+        *((kind, peer) for kind in ("Q8_0", "Q4_K_M") for peer in ("dense", f"llama.cpp {kind}")),
+    ]
+    for ours, peer in pairs:
+        report("Prefill of 256 tokens", seconds, ours, peer, 256)
+
+
+def decisions():
+    """Kai's dimensions: 8 questions of 60 tokens on a state of 1,000."""
+    module, theirs = with_new_head(refzoo.load(files.qwen())).module, their_model(files.qwen()).model
+    rows = [Row(prompt(1000)[0].tolist() + question.tolist(), [1020, 1032, 1044]) for question in prompt(60, 8)]
+
+    @torch.inference_mode()
+    def separately():
+        for row in rows:
+            states = theirs(torch.tensor([row.ids]), use_cache=False).last_hidden_state
+            module.head(states[:, row.option_rows], states[:, -1])
+
+    seconds = interleaved(
+        {"refzoo": lambda: option_logits(module, [rows]), "transformers": separately}, 2, warm_up=False
+    )
+    report("8 questions on a state of 1,000 tokens", seconds, "refzoo", "transformers")
+
+
+def speech():
+    import transcribe_cpp
+
+    os.environ["TRANSCRIBE_NO_REPETITION_GUARD"] = "1"
+    samples, ours = refzoo.read_audio(JFK), refzoo.load(files.cohere(), packed=True)
+    session = transcribe_cpp.Model(str(files.cohere())).session(n_threads=torch.get_num_threads())
+
+    def theirs():
+        with suppress(transcribe_cpp.OutputTruncated):  # it reports the token limit as an error
+            session.run(samples)
+
+    seconds = interleaved({"refzoo": lambda: ours.transcribe(samples), "transcribe.cpp": theirs}, 3)
+    report(f"Cohere Q8_0, 11 s of audio, {files.SPEECH_TOKENS} tokens", seconds, "refzoo", "transcribe.cpp")
+
+
+def speech_decoder():
+    """The real decoder, over 11 s of states from an encoder of one layer."""
+    config = CohereAsrConfig(encoder=replace(ConformerConfig(), num_hidden_layers=1))
+    with tempfile.TemporaryDirectory() as scratch:
+        model = refzoo.load(tiny_model("cohere_asr", **vars(config)).save(scratch))
+        theirs = CohereAsrForConditionalGeneration.from_pretrained(scratch)
+    engines = {"refzoo": Ours(model), "transformers": Transformers(theirs, "decoder_input_ids")}
+    ids, samples = torch.tensor([model.prompt_ids()]), torch.from_numpy(refzoo.read_audio(JFK))[None]
+    with torch.inference_mode():
+        engines["refzoo"].start(ids, memory=model.module.encode(samples))
+        engines["transformers"].start(ids, encoder_outputs=theirs.model.encoder(model.module.front_end(samples)))
+    seconds = interleaved({name: partial(engine.decode, STEPS) for name, engine in engines.items()})
+    report("Cohere decoder step, float32", seconds, "refzoo", "transformers", STEPS)
+
+
+def training():
+    ours, theirs, ids = refzoo.load(files.SMOL).module.train(), their_model(files.SMOL).train(), prompt(128, 2)
+    losses = {
+        "refzoo": lambda: refzoo.next_token_loss(ours(ids), ids),
+        "transformers": lambda: theirs(ids, labels=ids).loss,
+    }
+
+    def step(loss, optimizer):
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    optimizers = [torch.optim.AdamW(module.parameters(), 1e-5) for module in (ours, theirs)]
+    seconds = interleaved(
+        {name: partial(step, losses[name], held) for name, held in zip(losses, optimizers, strict=True)}, 3
+    )
+    report("Full training step, SmolLM2, 2 × 128 tokens", seconds, "refzoo", "transformers")
+
+
+def cuda():
+    if torch.cuda.is_available():
+        models = {
+            name: refzoo.load(files.qwen(), "cuda", "bf16", cuda_graph=name == "graph") for name in ("graph", "eager")
+        }
+        theirs = Transformers(their_model(files.qwen(), torch.bfloat16).cuda())
+        decode(
+            "bfloat16 on CUDA",
+            {name: Ours(model) for name, model in models.items()} | {"transformers": theirs},
+            0,
+            [(1, 16)],
+        )
+
+
+def load():
+    path, jobs = files.qwen("Q4_K_M"), {"dense": ("refzoo_load", False), "packed": ("refzoo_load", True)}
+    jobs |= {"transformers": ("transformers_load",), "llama.cpp": ("llama_cpp_load",)}
+    rounds = [{name: measure(job, path, *more) for name, (job, *more) in jobs.items()} for _ in range(2)]
+    seconds = {name: [results[name][0]["seconds"] for results in rounds] for name in jobs}
+    report("Load Q4_K_M", seconds, "dense", "transformers")
+    report("Load Q4_K_M", seconds, "packed", "llama.cpp")
+    headers = interleaved(
+        {"refzoo": lambda: open_source(path), "GGUFReader": lambda: gguf.GGUFReader(path)}, 2, warm_up=False
+    )
+    report("Read its header", headers, "refzoo", "GGUFReader")
+
+    weights, other = refzoo.inspect(path)["memory"]["float32"], files.qwen("Q8_0")
+    peaks = [
+        (f"{name}, Q4_K_M", stages, weights if name in ("dense", "transformers") else path.stat().st_size)
+        for name, stages in rounds[-1].items()
+    ]
+    print("\n| Peak memory added | By the load | With a first generation | Of |\n|---|---|---|---|")
+    for name, stages, base in [*peaks, ("packed, Q8_0", measure("refzoo_load", other, True), other.stat().st_size)]:
+        cells = [f"{stage['bytes'] / 1e6:,.0f} MB, {stage['bytes'] / base:.2f} times" for stage in stages]
+        print(
+            f"| {name} | {cells[0]} | {''.join(cells[1:])} | the {'float32 weights' if base == weights else 'file'} |"
+        )
+
+
+def scaling():
+    print("\n| Ten times the work, on a tiny model | Time | Peak memory added |\n|---|---|---|")
+    for kind, size, unit in (
+        ("audio", 12, "minutes of audio"),
+        ("requests", 300, "requests"),
+        ("prompts", 300, "prompts"),
+    ):
+        with tempfile.TemporaryDirectory() as scratch:
+            small, large = (measure("workload", kind, count, scratch)[0] for count in (size, 10 * size))
+        memory = f"{small['bytes'] / 1e6:.0f} MB, then {large['bytes'] / 1e6:.0f} MB"
+        print(f"| {size} to {10 * size:,} {unit} | {large['seconds'] / small['seconds']:.1f} times | {memory} |")
+
+
+PARTS = {
+    part.__name__: part
+    for part in (dense, packed, prefill, decisions, speech, speech_decoder, training, cuda, load, scaling)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"by default all of {', '.join(PARTS)}")
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    chosen = [PARTS[name] for name in parser.parse_args().parts]
+    print(f"{torch.get_num_threads()} threads, {bandwidth() / 1e9:.1f} GB/s of reads\n")
+    print("| Work | Ours | Peer | Ratio (range) | Of bandwidth |\n|---|---|---|---|---|")
+    for part in chosen:
+        part()
