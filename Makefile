@@ -28,7 +28,7 @@ real: .venv/test-tools
 	$(BIN)/pytest -m real
 
 notebooks: .venv/test-tools
-	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" TQDM_DISABLE=1 jupyter execute --inplace notebooks/*.ipynb
 
 benchmark: .venv/llama
 	$(BIN)/python benchmarks/run.py

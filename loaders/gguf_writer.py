@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from gguf import GGUFValueType as Type
 from torch import Tensor
-from tqdm import tqdm
 
 from refzoo.ops.blocks import PLAIN_TYPES, block_size
 from refzoo.ops.errors import require
 
 from .checkpoint import Export
+from .progress import progress
 from .settings import FORMAT_VERSION
 from .sources import Gguf
 
@@ -87,7 +87,7 @@ def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tenso
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, entry in tqdm(tensors.items(), "Writing", unit=" tensors", delay=2, leave=False):
+        for name, entry in progress("Writing", "tensors", tensors.items()):
             writer.write_tensor_data(_encode(name, entry.values(), entry.kind))
     finally:
         writer.close()

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from tqdm import tqdm
 
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.norms import at_least_float32
 
 from .checkpoint import Checkpoint
+from .progress import progress
 from .registry import architecture_of
 from .stored import Stored
 
@@ -108,14 +108,10 @@ def dense_bytes(module: nn.Module, dtype: torch.dtype) -> int:
     return sum({id(like): like.numel() * kind.itemsize for _, _, like, kind in empty_slots(module, dtype)}.values())
 
 
-def progress(total: int) -> tqdm:
-    return tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False)
-
-
 def fill(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, device: torch.device) -> None:
     """Reads every tensor that is still on the meta device. Tied ones stay one parameter."""
     done: dict[int, Tensor] = {}
-    with progress(dense_bytes(module, dtype)) as bar:
+    with progress("Loading", "bytes", total=dense_bytes(module, dtype)) as bar:
         for name, owner, like, kind in list(empty_slots(module, dtype)):
             if id(like) not in done:
                 values = (

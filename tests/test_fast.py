@@ -54,9 +54,9 @@ def test_the_kernels_compile_for_arm(kind):
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5), "kernel")
     reader = block_kernels.TileReader(
-        builder := ir.IRBuilder(function.append_basic_block()), LAYOUTS[kind], *function.args[:2]
+        builder := ir.IRBuilder(function.append_basic_block()), LAYOUTS[kind], *function.args[:2], alone=True
     )
-    block_kernels.emit_product(reader, 4, *function.args[2:])
+    block_kernels.emit_product([reader], 4, *function.args[2:])
     block_kernels.emit_values(reader, *function.args[2:4])
     builder.ret_void()
     binding.initialize_all_targets()

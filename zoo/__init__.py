@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import plots
     from .audio import read_audio
     from .decision import DecisionModel
     from .decoding import Sampling, generate_tokens
@@ -55,6 +56,7 @@ __all__ = [
     "next_token_loss",
     "op_vectors",
     "patch",
+    "plots",
     "read_audio",
     "tiny",
     "training_task",
@@ -87,7 +89,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("models", "ops"):
+    if name in ("models", "ops", "plots"):
         return import_module(f".{name}", __name__)
     for home, names in _HOMES.items():
         if name in names:

@@ -35,6 +35,16 @@ def read_audio(audio: Any, sample_rate: int | None = None) -> np.ndarray:
     return np.concatenate([samples for _, samples in chunks(audio, sample_rate)])
 
 
+def read_chunk(audio: Any) -> np.ndarray:
+    """For what takes one chunk only: a golden or a plot."""
+    pieces = chunks(audio)
+    _, samples = next(pieces)
+    require(
+        next(pieces, None) is None, f"{clip_name(audio)}: the clip is over 35 s, which is one chunk; cut it shorter"
+    )
+    return samples
+
+
 def chunks(audio: Any, sample_rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
     """Each chunk's first sample and its samples. Every sample is in exactly one."""
     start, held, count = 0, [], 0

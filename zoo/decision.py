@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .batching import groups
@@ -59,7 +59,7 @@ class DecisionModel(Model):
         for index, request in enumerate(requests):
             with blame(f"request {index}"):
                 parsed.append(parse_request(request))
-        windows = groups(tqdm(parsed, unit=" requests", delay=2, leave=False), lambda window: len(window) <= WINDOW)
+        windows = groups(progress("Deciding", "requests", parsed), lambda window: len(window) <= WINDOW)
         return [response for window in windows for response in self._respond(window)]
 
     def rows(self, state: Any = None, questions: Any = None) -> dict[str, Row]:

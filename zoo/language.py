@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.loaders.tokenizer import Message
 from refzoo.ops.errors import RefzooError, blame, require
 
@@ -183,9 +183,7 @@ class LanguageModel(Model):
     def _generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # like lengths pad least
         done: dict[int, Generation] = {}
-        with tqdm(
-            total=len(order), unit=" prompts", delay=2, leave=False, disable=len(order) <= options.batch_size
-        ) as bar:
+        with progress("Generating", "prompts", total=len(order)) as bar:
             for start in range(0, len(order), options.batch_size):
                 batch = order[start : start + options.batch_size]
                 events = self._run([prompts[index] for index in batch], options)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.memory import require_memory
+from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
 from refzoo.loaders.sources import Source, open_source
 from refzoo.loaders.tokenizer import Tokenizer
-from refzoo.loaders.weights import Plan, dense_bytes, fill, plan, progress
+from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .decision import DecisionModel
@@ -97,7 +98,7 @@ def load_state_dict(
             tensor.check_readable()
         values = sum(tensor.numel for tensor in stored.values())
         require_memory(values * dtype.itemsize, device, {"dtype bfloat16": values * 2})
-        with progress(values * dtype.itemsize) as bar:
+        with progress("Loading", "bytes", total=values * dtype.itemsize) as bar:
             for name, tensor in stored.items():
                 tensors[name] = tensor.read(dtype, device)
                 bar.update(tensors[name].nbytes)

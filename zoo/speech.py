@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.log_mel import SAMPLE_RATE
 
@@ -62,7 +62,7 @@ class SpeechModel(Model):
         clips = [audio] if is_one_clip(audio) else audio
         pieces = ((index, *chunk) for index, clip in enumerate(clips) for chunk in chunks(clip, sample_rate))
         found: list[list[Chunk]] = [[] for _ in clips]
-        with tqdm(unit=" s of audio", delay=2, leave=False) as bar:
+        with progress("Transcribing", "s of audio") as bar:
             for batch in groups(pieces, lambda batch: len(batch) <= batch_size):
                 rows = self._decode([samples for _, _, samples in batch], prompt, limit, dither)
                 for (index, start, samples), row in zip(batch, rows, strict=True):

@@ -108,14 +108,13 @@ def decide(
 
 def _decide_lines(model: Any, records: Iterator[Any], path: Path) -> int:
     """Prints a response or an error for each line. Gives the number of bad lines."""
-    from tqdm import tqdm
-
     from refzoo.batching import groups
     from refzoo.decision import WINDOW
+    from refzoo.loaders.progress import progress
     from refzoo.questions import parse_request
 
     bad = 0
-    for window in groups(tqdm(records, unit=" requests", delay=2, leave=False), lambda window: len(window) <= WINDOW):
+    for window in groups(progress("Deciding", "requests", records), lambda window: len(window) <= WINDOW):
         errors = {}
         for line, value in window:
             try:

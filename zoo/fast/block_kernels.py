@@ -5,7 +5,7 @@ numba vectorises them several times slower. numba's cache watches only this file
 `tiles.py` or `pointers.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,8 @@ from .tiles import LANES, LAYOUTS, RUN, Layout
 KERNEL = types.int32(*[types.int64] * 6)
 # Rows of x that share one unpacking of the codes. Their sums must fit the registers.
 WIDE = 8 if binding.get_host_cpu_features().get("avx512f") else 4
+STREAMS = 4  # tiles that one row of x meets at once; memory is read faster in several places than in one
+AHEAD = 32  # vectors that a lone stream is prefetched by
 FLOAT, INT, HALF, BYTE = ir.FloatType(), ir.IntType(32), ir.HalfType(), ir.IntType(8)
 FLOATS = ir.VectorType(FLOAT, LANES)
 
@@ -35,8 +37,8 @@ def shift_of(index: int, bits: int) -> int:
 class TileReader:
     """Emits the instructions that read one tile."""
 
-    def __init__(self, builder: Any, layout: Layout, descriptor: Any, tile: Any) -> None:
-        self.builder, self.layout = builder, layout
+    def __init__(self, builder: Any, layout: Layout, descriptor: Any, tile: Any, alone: bool) -> None:
+        self.builder, self.layout, self.alone = builder, layout, alone
         *self.bases, _, self.columns = (self.scalar(descriptor, I64, I64(field)) for field in range(5))
         self.runs = builder.udiv(self.columns, I64(RUN))
         self.first_run = builder.mul(tile, self.runs)
@@ -48,7 +50,15 @@ class TileReader:
         return self.builder.load(self.at(address, element, index))
 
     def vector(self, field: int, element: Any, index: Any) -> Any:
+        if self.alone:
+            self.prefetch(field, element, index)
         return self.builder.load(self.at(self.bases[field], ir.VectorType(element, LANES), index), align=1)
+
+    def prefetch(self, field: int, element: Any, index: Any) -> None:
+        address = self.at(self.bases[field], ir.VectorType(element, LANES), self.builder.add(index, I64(AHEAD)))
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [self.builder.bitcast(address, cgutils.voidptr_t), INT(0), INT(3), INT(1)])
 
     def index(self, base: Any, times: int, plus: int = 0) -> Any:
         return self.builder.add(self.builder.mul(base, I64(times)), I64(plus))
@@ -87,42 +97,34 @@ class TileReader:
         return found
 
 
-def emit_product(reader: TileReader, width: int, x: Any, sums: Any, out: Any) -> None:
-    """out [width, LANES] from scaled x [columns, width] and its sums [groups, width]."""
-    builder, (_, offset, group, _, _) = reader.builder, reader.layout
-    totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width)]
-    chains = 4 if width == 1 else 1  # independent sums, to cover the latency of a multiply-add
-    with cgutils.for_range(builder, reader.runs) as loop:
-        codes = reader.codes(loop.index)
-        for part in range(RUN // group):
-            x_sums = [
-                reader.scalar(sums, FLOAT, reader.index(loop.index, RUN // group * width, part * width + row))
-                for row in range(width)
-            ]
-            partial: list[list[Any]] = [[None] * chains for _ in range(width)]
-            for row in range(width if offset else 0):
-                partial[row][0] = reader.splat(builder.fmul(x_sums[row], FLOAT(-offset)))
+def emit_product(readers: Sequence[TileReader], width: int, x: Any, sums: Any, out: Any) -> None:
+    """out [tiles, width, LANES] from scaled x [columns, width] and its sums [groups, width]."""
+    first = readers[0]
+    builder, (_, offset, group, _, _), parts = first.builder, first.layout, RUN // first.layout.group
+    totals = {(tile, row): cgutils.alloca_once_value(builder, FLOATS(None)) for tile in readers for row in range(width)}
+    with cgutils.for_range(builder, first.runs) as loop:
+
+        def of_x(address: Any, per_run: int, place: int) -> list[Any]:
+            indices = (first.index(loop.index, per_run * width, place * width + row) for row in range(width))
+            return [first.splat(first.scalar(address, FLOAT, index)) for index in indices]
+
+        streams = {tile: tile.codes(loop.index) for tile in readers}
+        for part in range(parts):
+            x_sums = of_x(sums, parts, part)
+            partial = {(tile, row): builder.fmul(x_sums[row], FLOATS(-float(offset))) for tile, row in totals}
             for column in range(part * group, (part + 1) * group):
-                code = next(codes)
-                for row, held in enumerate(partial):
-                    value = reader.splat(
-                        reader.scalar(x, FLOAT, reader.index(loop.index, RUN * width, column * width + row))
-                    )
-                    before = held[column % chains]
-                    held[column % chains] = (
-                        reader.multiply_add(code, value, before) if before else builder.fmul(code, value)
-                    )
-            scale, *minimum = reader.scale_and_minimum(loop.index, part)
-            for total, held, x_sum in zip(totals, partial, x_sums, strict=True):
-                while len(held) > 1:
-                    held = [*held[2:], builder.fadd(*held[:2])]
-                updated = reader.multiply_add(scale, held[0], builder.load(total))
+                values, codes = of_x(x, RUN, column), {tile: next(stream) for tile, stream in streams.items()}
+                for tile, row in totals:
+                    partial[tile, row] = first.multiply_add(codes[tile], values[row], partial[tile, row])
+            factors = {tile: tile.scale_and_minimum(loop.index, part) for tile in readers}
+            for (tile, row), total in totals.items():
+                scale, *minimum = factors[tile]
+                updated = first.multiply_add(scale, partial[tile, row], builder.load(total))
                 builder.store(
-                    reader.multiply_add(builder.fneg(*minimum), reader.splat(x_sum), updated) if minimum else updated,
-                    total,
+                    first.multiply_add(builder.fneg(*minimum), x_sums[row], updated) if minimum else updated, total
                 )
-    for row, total in enumerate(totals):
-        builder.store(builder.load(total), reader.at(out, FLOATS, I64(row)), align=4)
+    for index, total in enumerate(totals.values()):
+        builder.store(builder.load(total), first.at(out, FLOATS, I64(index)), align=4)
 
 
 def emit_values(reader: TileReader, out: Any, stride: Any) -> None:
@@ -144,29 +146,35 @@ def emit_values(reader: TileReader, out: Any, stride: Any) -> None:
 
 
 @intrinsic(prefer_literal=True)
-def on_tile(context: Any, kind: Any, width: Any, descriptor: Any, tile: Any, a: Any, b: Any, c: Any) -> Any:
-    """A product for `width` rows of x; or, for a width of 0, the values."""
+def on_tiles(context: Any, kind: Any, width: Any, descriptor: Any, tiles: Any, a: Any, b: Any, c: Any) -> Any:
+    """A product for `width` rows of x; or, for a width of 0, the values. Only a width of 1 takes all of `tiles`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        reader = TileReader(builder, LAYOUTS[kind.literal_value], *arguments[2:4])
+        numbers = cgutils.unpack_tuple(builder, arguments[3])[: STREAMS if width.literal_value == 1 else 1]
+        readers = [
+            TileReader(builder, LAYOUTS[kind.literal_value], arguments[2], tile, len(numbers) == 1) for tile in numbers
+        ]
         if width.literal_value:
-            emit_product(reader, width.literal_value, *arguments[4:])
+            emit_product(readers, width.literal_value, *arguments[4:])
         else:
-            emit_values(reader, *arguments[4:6])
+            emit_values(readers[0], *arguments[4:6])
 
-    return types.void(kind, width, *[types.int64] * 5), emit
+    return types.void(kind, width, types.int64, tiles, *[types.int64] * 3), emit
 
 
 @cache
 def product_kernel(kind: str, width: int) -> Any:
     """y [batch, rows] = x [batch, columns] · Wᵀ, for the rows from `first`, which starts a tile, to `last`."""
     bits, _, group, _, _ = LAYOUTS[kind]
+    streams = STREAMS if width == 1 else 1
     scaling = np.array([2.0 ** -shift_of(index, bits) for index in range(RUN)], np.float32)
 
     def product(descriptor: int, x_address: int, y_address: int, batch: int, first: int, last: int) -> int:
         rows, columns, x, y = integers(descriptor)[3], integers(descriptor)[4], floats(x_address), floats(y_address)
-        scratch = np.zeros((columns + columns // group + LANES) * width, np.float32)
+        scratch = np.zeros((columns + columns // group + streams * LANES) * width, np.float32)
         sums, out = columns * width, (columns + columns // group) * width
+        base, end = np.int64(scratch.ctypes.data), (last - 1) // LANES
+        spacing = (end - first // LANES) // streams + 1
         for start in range(0, batch, width):
             count = min(width, batch - start)
             for row in range(count):
@@ -177,12 +185,13 @@ def product_kernel(kind: str, width: int) -> Any:
                         total += value
                         scratch[np.uint64(column * width + row)] = value * scaling[column & (RUN - 1)]
                     scratch[sums + part * width + row] = total
-            for top in range(first, last, LANES):
-                base = np.int64(scratch.ctypes.data)
-                on_tile(kind, width, descriptor, top // LANES, base, base + 4 * sums, base + 4 * out)
-                for row in range(count):
+            for tile in range(first // LANES, first // LANES + spacing):
+                tiles = (tile, min(tile + spacing, end), min(tile + 2 * spacing, end), min(tile + 3 * spacing, end))
+                on_tiles(kind, width, descriptor, tiles, base, base + 4 * sums, base + 4 * out)
+                for result in range(streams * count):
+                    top, row = tiles[result // count] * LANES, start + result % count
                     for lane in range(min(LANES, last - top)):
-                        y[(start + row) * rows + top + lane] = scratch[out + row * LANES + lane]
+                        y[row * rows + top + lane] = scratch[out + result * LANES + lane]
         return 0
 
     return cfunc(KERNEL, cache=True, error_model="numpy")(product)
@@ -194,7 +203,7 @@ def values_kernel(kind: str) -> Any:
 
     def values(descriptor: int, origin: int, out: int, stride: int, first: int, last: int) -> int:
         for top in range(origin + first, origin + last, LANES):
-            on_tile(kind, 0, descriptor, top // LANES, out + 4 * (top - origin), stride, 0)
+            on_tiles(kind, 0, descriptor, (top // LANES,), out + 4 * (top - origin), stride, 0)
         return 0
 
     return cfunc(KERNEL, cache=True, error_model="numpy")(values)

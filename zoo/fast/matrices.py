@@ -12,9 +12,8 @@ from refzoo.ops.blocks import dequantize
 
 from .tiles import LANES, LAYOUTS, empty_tiles, fill_tiles
 
-FEW_ROWS = 24  # of x; for more, dequantising and PyTorch's product are faster than a kernel
 PIECE = 2**21  # values dequantised at once
-LOAD_PIECE = 2**19
+LOAD_PIECE = 2**20
 
 
 class Matrix:
@@ -50,6 +49,10 @@ class Matrix:
         has_kernel = self.device.type == "cpu" and self.kind in ("F16", "BF16")
         return [*self.parts, 0, 0, self.rows, self.columns] if has_kernel else None
 
+    def kernel_is_faster(self, batch: int) -> bool:
+        """Than dequantising a piece at a time for PyTorch's product."""
+        return batch <= 24
+
     def values(self, start: int, stop: int) -> Tensor:
         """Float32 [stop − start, columns]. `start` is a multiple of LANES."""
         return dequantize(self.parts[0][start:stop], self.kind).float()
@@ -64,7 +67,7 @@ class Matrix:
     def multiply(self, x: Tensor) -> Tensor:
         """x [n, columns] · Wᵀ, in float32 or float64."""
         y = x.new_empty(len(x), self.rows)
-        if x.dtype == torch.float32 and len(x) <= FEW_ROWS and (descriptor := self.descriptor):
+        if x.dtype == torch.float32 and (descriptor := self.descriptor) and self.kernel_is_faster(len(x)):
             from .program import Program
 
             program = Program()
@@ -89,6 +92,11 @@ class TiledMatrix(Matrix):
     @property
     def descriptor(self) -> list[Any]:
         return [*self.parts, self.rows, self.columns]
+
+    def kernel_is_faster(self, batch: int) -> bool:
+        from .block_kernels import WIDE
+
+        return batch <= 64 or WIDE == 8  # with AVX-512's registers it runs near the processor's peak
 
     def values(self, start: int, stop: int) -> Tensor:
         from .block_kernels import values_kernel

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from refzoo.loaders.progress import progress
 from refzoo.loaders.stored import Stored
-from refzoo.loaders.weights import dense_bytes, progress
+from refzoo.loaders.weights import dense_bytes
 from refzoo.ops.errors import require
 from refzoo.ops.norms import at_least_float32
 
@@ -105,7 +106,7 @@ def packed_bytes(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.d
 def pack(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, device: torch.device) -> None:
     """Reads the matrices of a module on the meta device. Tied layers share one."""
     layers, matrices = list(_packable(module, stored)), {}
-    with progress(sum(weight.nbytes for weight in {weight for _, weight in layers})) as bar:
+    with progress("Packing", "bytes", total=sum(weight.nbytes for weight in {weight for _, weight in layers})) as bar:
         for layer, weight in layers:
             if weight not in matrices:
                 matrices[weight] = matrix_class(weight, device)(weight, device)

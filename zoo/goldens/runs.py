@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP
 
-from ..audio import CHUNK, chunks, clip_name
+from ..audio import clip_name, read_chunk
 from ..hooks import callable_modules, hooked
 from ..questions import Question, parse_question
 
@@ -120,12 +120,6 @@ class SpeechRun(Run):
         cls, model: Any, audio: Any, steps: int, language: str, punctuation: bool, dither: bool, **unused: Any
     ) -> Run:
         require(model.config.encoder, "a golden needs the whole model; load it without encoder=False")
-        pieces = chunks(audio)
-        _, samples = next(pieces)
-        require(
-            next(pieces, None) is None,
-            f"{clip_name(audio)}: a golden covers one chunk, of at most {CHUNK:,} samples (35 s)",
-        )
         inputs = {
             "audio": clip_name(audio),
             "language": model.language_code(language),
@@ -133,7 +127,7 @@ class SpeechRun(Run):
             "dither": dither,
         }
         decoding = _decoding(model.prompt_ids(language, punctuation), steps, model.config.max_position_embeddings)
-        return cls(model, inputs | decoding, torch.from_numpy(samples))
+        return cls(model, inputs | decoding, torch.from_numpy(read_chunk(audio)))
 
     def passes(self) -> None:
         assert self.samples is not None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import require
 
@@ -109,7 +109,7 @@ class DecisionTask(Task):
     def with_states(self, examples: Sequence[DecisionExample]) -> list[DecisionExample]:
         """Runs the backbone once, and keeps the rows that the head reads."""
         order, kept = sorted(range(len(examples)), key=lambda index: examples[index].size), list(examples)
-        bar = tqdm(order, "Running the backbone", unit=" rows", delay=2, leave=False)
+        bar = progress("Running the backbone", "rows", order)
         for part in groups(bar, lambda part: len(part) * examples[part[-1]].size <= BATCH_TOKENS):
             hidden = self.model.module.model(self.batch([examples[index] for index in part])["ids"])
             for index, states in zip(part, hidden, strict=True):
@@ -120,9 +120,7 @@ class DecisionTask(Task):
     def logits(self, examples: Sequence[DecisionExample]) -> list[Tensor]:
         """With the score bias, and before any temperature. Neighbours with one state share its tokens."""
         found = []
-        for window in groups(
-            tqdm(examples, unit=" questions", delay=2, leave=False), lambda window: len(window) <= WINDOW
-        ):
+        for window in groups(progress("Deciding", "questions", examples), lambda window: len(window) <= WINDOW):
             requests = groups(window, lambda request: request[0].labelled.state == request[-1].labelled.state)
             results = option_logits(self.model.module, [[example.row for example in request] for request in requests])
             for example, logits in zip(window, (logits for request in results for logits in request), strict=True):

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.loaders.sources import Source
 from refzoo.ops.errors import require
 
@@ -68,7 +68,7 @@ def drift(
     examples, others = (job.read(data, "run") for job in jobs)
     same_tokens = [example.identity for example in examples] == [example.identity for example in others]
     require(same_tokens, "the two models tokenize these rows differently, so they are not files of one model")
-    bar = tqdm(examples, unit=" rows", delay=2, leave=False)
+    bar = progress("Comparing", "rows", examples)
     return Figures(differences(examples, map(jobs[0].probabilities, bar), map(jobs[1].probabilities, examples)))
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.ops.errors import RefzooError, blame
 
 from ..batching import groups
@@ -83,21 +83,14 @@ class Trainer:
     def run(self, checkpoint: Path, log_file: Path) -> None:
         main, scaler = self.accelerator.is_main_process, self.accelerator.scaler
         if checkpoint.exists():
-            progress = load_checkpoint(checkpoint, self.weights, self.adamw)
-            self.log = progress.get("log", list)
+            saved = load_checkpoint(checkpoint, self.weights, self.adamw)
+            self.log = saved.get("log", list)
             self.resumed_at = len(self.log)
-            if scaler and "scaler" in progress:
-                scaler.load_state_dict(progress.get("scaler", dict))
+            if scaler and "scaler" in saved:
+                scaler.load_state_dict(saved.get("scaler", dict))
         self._write_log(log_file, self.log, "w")
-        bar = tqdm(
-            range(len(self.log), self.steps),
-            "Training",
-            self.steps,
-            unit=" steps",
-            initial=len(self.log),
-            disable=not main,
-            mininterval=1,
-        )
+        shown = {"total": self.steps, "initial": len(self.log)} | ({} if main else {"disable": True})
+        bar = progress("Training", "steps", range(len(self.log), self.steps), **shown)
         next_save = time.monotonic() + SAVE_SECONDS
         self.objective.train()
         with checkpointing(self.task.model.module) if self.recipe.gradient_checkpointing else nullcontext(), bar:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from refzoo.loaders.progress import progress
 from refzoo.ops.errors import require
 
 from ..audio import chunks, read_audio
@@ -121,9 +121,7 @@ class TextTask(TokenTask):
         return sequences
 
     def measure(self, examples: Sequence[TokenExample]) -> dict[str, Any]:
-        pieces = (
-            piece for example in tqdm(examples, unit=" rows", delay=2, leave=False) for piece in self.scored(example)
-        )
+        pieces = (piece for example in progress("Scoring", "rows", examples) for piece in self.scored(example))
         tokens = sum(example.weight for example in examples)
         loss = -sum(float(log_p.gather(1, labels[:, None]).double().sum()) for log_p, labels in pieces) / tokens
         return {"perplexity": math.exp(loss) if loss < 700 else math.inf, "loss": loss, "tokens": tokens}
