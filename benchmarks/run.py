@@ -24,7 +24,7 @@ from refzoo.models import CohereAsrConfig, ConformerConfig
 from refzoo.questions import Row
 from refzoo.tiny_models import tiny_model
 from refzoo.training.methods import with_new_head
-from timing import bandwidth, interleaved, report
+from timing import interleaved, read_memory, report
 
 STEPS = 16
 JFK = Path(__file__).parent.parent / "tests/data/jfk.wav"
@@ -42,7 +42,8 @@ def decode(title, engines, nbytes, shapes=((1, 16), (8, 16), (1, 2000))):
     for batch, context in shapes:
         for engine in engines.values():
             engine.start(prompt(context, batch))
-        seconds = interleaved({name: partial(engine.decode, STEPS) for name, engine in engines.items()})
+        runs = {name: partial(engine.decode, STEPS) for name, engine in engines.items()}
+        seconds = interleaved(runs | {"memory": read_memory})
         *ours, peer = engines
         for name in ours:
             report(
@@ -221,7 +222,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     chosen = [PARTS[name] for name in parser.parse_args().parts]
-    print(f"{torch.get_num_threads()} threads, {bandwidth() / 1e9:.1f} GB/s of reads\n")
+    print(f"{torch.get_num_threads()} threads\n")
     print("| Work | Ours | Peer | Ratio (range) | Of bandwidth |\n|---|---|---|---|---|")
     for part in chosen:
         part()

@@ -21,11 +21,13 @@ def interleaved(runs, rounds=ROUNDS, warm_up=True):
 
 
 @cache
-def bandwidth():
-    """Bytes a second: the best of reading 2 GB in one stream a thread, and in eight."""
-    values = torch.ones(2**29)
-    reads = {"one": values.sum, "eight": lambda: values.view(-1, 8, 2**14).sum(1)}
-    return values.nbytes / min(map(min, interleaved(reads).values()))
+def _memory():
+    return torch.ones(2**28)
+
+
+def read_memory():
+    """Reads 1 GB, eight streams a thread, which is the fastest way found. It takes its turn beside the decoders."""
+    _memory().view(-1, 8, 2**14).sum(1)
 
 
 def report(work, seconds, ours, peer, count=None, unit="tokens", nbytes=None):
@@ -36,6 +38,9 @@ def report(work, seconds, ours, peer, count=None, unit="tokens", nbytes=None):
         return f"{name} {count / typical:.1f} {unit}/s" if count else f"{name} {typical:.3g} s"
 
     ratios = [theirs / own for own, theirs in zip(seconds[ours], seconds[peer], strict=True)]
-    share = f"{nbytes / statistics.median(seconds[ours]) / bandwidth():.0%}" if nbytes else ""
+    share = ""
+    if nbytes:
+        bandwidth = _memory().nbytes / statistics.median(seconds["memory"])
+        share = f"{nbytes / statistics.median(seconds[ours]) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
     spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
     print(f"| {work} | {figure(ours)} | {figure(peer)} | {spread} | {share} |", flush=True)

@@ -44,6 +44,10 @@ class Settings:
             raise self.wrong(key, "a positive whole number")
         return int(value)
 
+    def sizes(self, keys: Mapping[str, str]) -> dict[str, Any]:
+        """A config's fields, from a table of each one's key."""
+        return {field: self.size(key) for field, key in keys.items()}
+
     def number(self, key: str, default: float | None = None, above: float = 0.0) -> float:
         value = self.raw(key, default)
         if type(value) not in (int, float) or not max(above, -1e38) < value < 1e38:

@@ -54,15 +54,12 @@ class Tokenizer:
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each token as readable text; by its name in the vocabulary where it is only part of a character."""
-        texts = ((self.decode([token], False), self.backend.id_to_token(int(token))) for token in ids)
-        return [
-            (name or "").replace("▁", " ") if not text or "\ufffd" in text or "▁" in name else text
-            for text, name in texts
-        ]
+        texts = ((self.decode([token], False), self.backend.id_to_token(int(token)) or "") for token in ids)
+        return [name.replace("▁", " ") if not text or "\ufffd" in text or "▁" in name else text for text, name in texts]
 
     def token_id(self, piece: str) -> int:
-        token = self.backend.token_to_id(piece)
-        require(token is not None, f"{self.origin}: the vocabulary has no {piece}")
+        if (token := self.backend.token_to_id(piece)) is None:
+            raise RefzooError(f"{self.origin}: the vocabulary has no {piece}")
         return token
 
     def chat_prompt(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:

@@ -90,7 +90,7 @@ def sentencepiece_backend(
     return backend
 
 
-def _bpe(vocabulary: dict[str, int], merges: Sequence[tuple[str, ...]], **options: Any) -> Any:
+def _bpe(vocabulary: dict[str, int], merges: Sequence[Any], **options: Any) -> Any:
     for merge in merges:  # the library would panic
         if len(merge) != 2 or not (merge[0] in vocabulary and merge[1] in vocabulary and "".join(merge) in vocabulary):
             raise RefzooError(f"the merge {' '.join(merge)!r} does not fit the vocabulary; {BORROW}")

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -113,7 +113,7 @@ def explain_non_finite(module: nn.Module, run: Callable[[], object]) -> str:
             first.append(path)
 
     paths = [path for path in callable_modules(module) if not path.endswith(".probs")]  # these would change the path
-    with hooked(module, paths, check), torch.no_grad():
+    with hooked(module, paths, check), torch.no_grad(), suppress(RefzooError):
         run()
     overflow = next(module.parameters()).dtype == torch.float16
     advice = "float16 overflows easily: use bfloat16 or float32" if overflow else "check that module's weights"

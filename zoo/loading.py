@@ -58,9 +58,12 @@ def load(
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = read_tokenizer(checkpoint.container) if tokenizer is None else load_tokenizer(tokenizer)
         planned = plan(checkpoint, **({} if encoder else {"encoder": None}))
+    name, metadata = str(checkpoint.container), checkpoint.metadata
+    del checkpoint  # a GGUF's header, with its vocabulary, takes tens of megabytes
+    with blame(name):
         module = _materialise(planned, device, dtype, packed)
     where = os.path.abspath(source) if os.path.exists(source) else str(source)
-    model = WRAPPERS[architecture_of(module.config).task](module, tokenizer, checkpoint.metadata, where)
+    model = WRAPPERS[architecture_of(module.config).task](module, tokenizer, metadata, where)
     model.stored, model.cuda_graph = planned.stored, cuda_graph
     return model
 

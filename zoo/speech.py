@@ -1,9 +1,9 @@
 """Transcription."""
 
-import operator
 import re
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,16 +101,16 @@ class SpeechModel(Model):
 
     @torch.inference_mode()
     def _decode(self, clips: Sequence[np.ndarray], prompt: list[int], limit: int, dither: bool) -> list[Decoded]:
-        def start(clips: Sequence[np.ndarray], ids: list[int]) -> tuple[Any, Tensor]:
+        def start(clips: Sequence[np.ndarray], ids: list[int], tokens: int) -> list[Decoded]:
             memory = self.module.encode(*pad_clips(clips, self.device), dither)
-            step = self._step([len(ids)] * len(clips), limit, memory=memory)
-            return step, torch.tensor([ids] * len(clips), device=self.device)
+            step = self._step([len(ids)] * len(clips), tokens, memory=memory)
+            return generate_tokens(step, torch.tensor([ids] * len(clips), device=self.device), tokens, self.end_ids)
 
         try:
-            return generate_tokens(*start(clips, prompt), limit, self.end_ids)
+            return start(clips, prompt, limit)
         except NonFiniteLogits as error:
-            clip, ids = clips[error.row], prompt + error.token_ids
-            raise RefzooError(explain_non_finite(self.module, lambda: operator.call(*start([clip], ids)))) from None
+            again = partial(start, [clips[error.row]], prompt + error.token_ids, 1)
+            raise RefzooError(explain_non_finite(self.module, again)) from None
 
     def _chunk(self, start: int, length: int, row: Decoded, at_context: bool) -> Chunk:
         ended = row.stop_reason == "end_token"

@@ -120,9 +120,9 @@ def _read_published(settings: Settings) -> CohereAsrConfig:
     decoder.expect({"pre_ln": True, "num_token_types": 0, "hidden_act": tuple(ACTIVATIONS)})
     settings.section("transf_encoder").expect({"num_layers": 0})
     settings.section("head").expect({"num_layers": 1})
-    sizes = {ours: encoder.size(theirs) for ours, theirs in ENCODER_SIZES.items()}
+    sizes = encoder.sizes(ENCODER_SIZES)
     return CohereAsrConfig(
-        **{ours: decoder.size(theirs) for ours, theirs in DECODER_SIZES.items()},  # type: ignore[arg-type]
+        **decoder.sizes(DECODER_SIZES),
         vocab_size=settings.size("vocab_size", settings.section("head").size("num_classes", 16_384)),
         hidden_act=decoder.get("hidden_act", str, "relu"),
         tie_word_embeddings=False,
@@ -136,12 +136,14 @@ def _read_flat(settings: Settings) -> CohereAsrConfig:
     encoder = settings.section("encoder_config")
     conformer = ConformerConfig(**{key: encoder.size(key, value) for key, value in vars(ConformerConfig()).items()})
     encoder.expect(FLAT_ENCODER | {"num_key_value_heads": conformer.num_attention_heads})
-    sizes = {key: settings.size(key, getattr(CohereAsrConfig, key)) for key in (*DECODER_SIZES, "vocab_size")}
+    sizes: dict[str, Any] = {
+        key: settings.size(key, getattr(CohereAsrConfig, key)) for key in (*DECODER_SIZES, "vocab_size")
+    }
     heads = sizes["num_attention_heads"]
     settings.expect({"num_key_value_heads": heads, "head_dim": sizes["hidden_size"] // heads})
     settings.expect({"attention_bias": True, "hidden_act": tuple(ACTIVATIONS)})
     return CohereAsrConfig(
-        **sizes,  # type: ignore[arg-type]
+        **sizes,
         hidden_act=settings.get("hidden_act", str, "relu"),
         tie_word_embeddings=settings.get("tie_word_embeddings", bool, False),
         encoder=conformer,

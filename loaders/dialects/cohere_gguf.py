@@ -64,9 +64,9 @@ def read(file: Gguf) -> Checkpoint:
         embedding = file.stored.get("dec.embed.token.weight")
         require(embedding and embedding.numel and embedding.shape, "the tensor dec.embed.token.weight is missing")
         assert embedding
-        encoder = {ours: keys.size(theirs) for ours, theirs in ENCODER_SIZES.items()}
+        encoder = keys.sizes(ENCODER_SIZES)
         config = CohereAsrConfig(
-            **{ours: keys.size(theirs) for ours, theirs in DECODER_SIZES.items()},  # type: ignore[arg-type]
+            **keys.sizes(DECODER_SIZES),
             vocab_size=embedding.shape[0],
             hidden_act=keys.get("decoder.activation", str, "relu"),
             encoder=ConformerConfig(**encoder, num_mel_bins=front_end.size("num_mels", 128)),

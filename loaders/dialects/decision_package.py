@@ -61,7 +61,7 @@ def read(folder: Folder) -> Checkpoint:
         sizes = {"head_dim": head.size("head_dim"), "max_options": head.size("max_options", 255)}
     config = Decision2Config(
         backbone=backbone,
-        **sizes,  # type: ignore[arg-type]
+        **sizes,
         layer_norm_eps=eps,
         max_input_tokens=min(limit, backbone.context),
         score_bias=_read_score_bias(folder, manifest),

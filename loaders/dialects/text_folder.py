@@ -78,7 +78,7 @@ def read_config(settings: Settings) -> Qwen3Config:
     dropout = settings.number("attention_dropout", 0.0, above=-math.inf)
     require(0 <= dropout < 1, f"attention_dropout must be from 0 to below 1, not {dropout}")
     return kind(
-        **sizes,  # type: ignore[arg-type]
+        **sizes,
         num_key_value_heads=settings.size("num_key_value_heads", heads),
         head_dim=head_dim,
         max_position_embeddings=context,

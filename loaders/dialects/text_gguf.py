@@ -71,7 +71,7 @@ def read_backbone(file: Gguf, keys: Settings, model_type: str) -> Qwen3Config:
     require(not any(name.startswith("cls.") for name in stored), f"the tensors cls.* are {CLASSIFIER}")
     require("rope_factors_long.weight" not in stored, f"rope_factors_long.weight: {LONGROPE}")
 
-    sizes = {ours: keys.size(theirs) for ours, theirs in SIZES.items()}
+    sizes = keys.sizes(SIZES)
     heads = sizes["num_attention_heads"]
     head_dim = keys.size("attention.key_length", sizes["hidden_size"] // heads)
     keys.expect({"attention.value_length": head_dim, "attention.causal": True, "expert_used_count": 0})
@@ -81,7 +81,7 @@ def read_backbone(file: Gguf, keys: Settings, model_type: str) -> Qwen3Config:
     )
     require(rows or "vocab_size" in keys, "the tensor token_embd.weight is missing")
     return CONFIGS[model_type](
-        **sizes,  # type: ignore[arg-type]
+        **sizes,
         vocab_size=keys.size("vocab_size", rows),
         num_key_value_heads=keys.size("attention.head_count_kv", heads),
         head_dim=head_dim,

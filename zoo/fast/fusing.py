@@ -51,6 +51,7 @@ class Fusion:
     def linear(
         self, layer: Any, x: Tensor, name: str = "", residual: Tensor | None = None, wait: bool = True
     ) -> Tensor:
+        descriptor: list[Any]
         if type(layer) in (nn.Linear, Linear):
             kind, descriptor = "F32", [_plain(layer.weight), 0, 0, *layer.weight.shape]
         elif type(layer) is PackedLinear and layer.matrix.descriptor:

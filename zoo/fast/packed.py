@@ -24,7 +24,7 @@ class _Product(torch.autograd.Function):
         return matrix.multiply(x)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.new_zeros(len(gradient), context.matrix.columns)
         for rows, piece in context.matrix.pieces():
             total.addmm_(gradient[:, rows], piece.to(gradient.dtype))
@@ -37,6 +37,7 @@ class Packed(nn.Module):
     matrix: Matrix
     weight_shape: torch.Size
     dtype: torch.dtype
+    bias: Any
 
     @property
     def weight(self) -> Tensor:
@@ -68,17 +69,17 @@ class Packed(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
 
-class PackedLinear(Packed, nn.Linear):  # type: ignore[misc]
+class PackedLinear(Packed, nn.Linear):  # type: ignore[override]
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x)
 
 
-class PackedPointwise(Packed, nn.Conv1d):  # type: ignore[misc]
+class PackedPointwise(Packed, nn.Conv1d):  # type: ignore[override]
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x.mT).mT
 
 
-class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[misc]
+class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     def forward(self, ids: Tensor) -> Tensor:
         self.check(ids)
         return self.matrix.look_up(ids.flatten()).view(*ids.shape, self.matrix.columns).to(self.dtype)

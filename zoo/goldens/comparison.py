@@ -44,6 +44,8 @@ def compare(
             raise
         notes.append(f"compared end to end, which is less sharp and finds few causes; give --model to replay ({error})")
 
+    lines: Lines
+    cause: str | None
     if not tensors:
         lines, cause = (
             [],

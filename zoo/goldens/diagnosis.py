@@ -104,11 +104,14 @@ class Diagnosis:
     def cause(self) -> str:
         rope = next((module for module in self.modules.values() if isinstance(module, Rope)), None)
         by_layout = layout_causes(
-            self.key, self.replay.tensors[self.key], self.replay.exact[self.key], rope and rope.head_dim
+            self.key, self.replay.tensors[self.key], self.replay.exact[self.key], rope.head_dim if rope else None
         )
         with self.replay.exactly(), self._skipping():
             for tier in range(4):
-                found, starts = [], {}
+                found = []
+                starts: dict[
+                    Trial, tuple[float, Trial]
+                ] = {}  # the best value so far, for each fitted mistake and place
                 for trial in self._trials(tier):
                     error, _ = self._try(trial)
                     found.append((error, self._describe(trial)))

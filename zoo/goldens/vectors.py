@@ -50,7 +50,7 @@ def op_vectors(out: Source, seed: int = 0) -> Path:
         return torch.randn(shape, generator=generator).double()
 
     cases: list[dict[str, Any]] = []
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for op, parameters, values in (*_rope(random), *_norms(random), *_attention(random), *_blocks(generator)):
         name = f"{op}.{sum(case['op'] == op for case in cases)}"
         cases.append({"name": name, "op": op, "parameters": parameters, "tensors": list(values)})
