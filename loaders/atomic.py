@@ -38,7 +38,7 @@ def _settle(path: Path, scratch: Path) -> None:
 @contextmanager
 def replacing_file(target: Path) -> Iterator[Path]:
     """Gives a path to write. It becomes `target` when the block ends without an error."""
-    require(not target.is_dir(), f"{target}: this is a folder; give a file name")
+    require(target.is_file() or not target.exists(), f"{target}: this is a folder or a device; give a file name")
     with _scratch(target, target.parent) as scratch:
         yield scratch / "new"
         _settle(scratch / "new", scratch)

@@ -13,21 +13,18 @@ from .gguf_writer import cast, describing
 from .settings import FORMAT_VERSION, Settings
 
 # What an earlier checkpoint in the target folder may have left, that would be read as part of the new one.
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 STALE = (
-    *(
-        f"{place}model{rest}"
-        for place in ("", "backbone/")
-        for rest in (".safetensors*", "-?????-of-?????.safetensors")
-    ),
+    *_WEIGHT_FILES,
+    *(f"backbone/{name}" for name in (*_WEIGHT_FILES, "config.json")),
     "additional_chat_templates/*.jinja",
-    "backbone/config.json",
-    "calibration.json",
     "chat_template.jinja",
     "decision_config.json",
     "decision_head.safetensors",
     "generation_config.json",
     "MODEL_MANIFEST.json",
-    "*processor_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "score_bias.json",
     "special_tokens_map.json",
 )

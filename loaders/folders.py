@@ -76,7 +76,7 @@ class Folder:
                 files = index.section("weight_map")
                 require(files.values, "weight_map lists no tensor")
                 return sorted({files.get(name, str) for name in files.values})
-        found = self.glob("*.safetensors")
+        found = self.glob("*.safetensors") + self.glob("backbone/*.safetensors")
         if not found:
             pickles = ", and refzoo never opens pickles such as pytorch_model.bin" * bool(self.glob("*.bin"))
             raise RefzooError(f"{self}: there is no model.safetensors{pickles}; save the weights as safetensors")

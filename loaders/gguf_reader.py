@@ -22,6 +22,7 @@ KINDS = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 # Far above any real file. They keep a corrupt count that happens to fit a large file from costing seconds.
 MAX_HEADER = 256 * 2**20
 MAX_ITEMS = 2**21
+ROPE_FACTORS = "rope_freqs.weight"  # part of the config, which must be readable where no weights are downloaded
 
 
 def read_gguf(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
@@ -51,6 +52,9 @@ def read_gguf(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[str, Sto
         require(tensor.offset % alignment == 0, f"{name[:80]} has a misaligned offset; the header is corrupt")
         tensors[name] = replace(tensor, offset=start + tensor.offset)
     check_extents(tensors.values(), cursor.size)
+    if (factors := tensors.get(ROPE_FACTORS)) and factors.nbytes < 2**16:
+        file.seek(factors.offset)
+        tensors[ROPE_FACTORS] = replace(factors, held=file.read(factors.nbytes))
     return metadata, tensors
 
 

@@ -57,7 +57,8 @@ def _declared_type(container: Gguf | Folder) -> str:
     if isinstance(container, Gguf):
         require(str(container.metadata.get("general.type")) != "adapter", f"{container}: {ADAPTER}")
         return container.architecture
-    require("adapter_config.json" not in container, f"{container}: adapter_config.json: {ADAPTER}")
+    is_whole = "config.json" in container and not container.glob("adapter_model.*")
+    require(is_whole or "adapter_config.json" not in container, f"{container}: adapter_config.json: {ADAPTER}")
     require("config.json" in container, f"{container}: there is no config.json and no GGUF here; give a model's folder")
     with container.settings("config.json") as settings:
         advice = "use the original weights, or a GGUF"

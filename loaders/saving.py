@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from refzoo.ops.blocks import PLAIN_TYPES
-from refzoo.ops.errors import RefzooError, blame, require
+from refzoo.ops.errors import blame, require
 
 from .atomic import replacing_file, replacing_folder
 from .checkpoint import Export
@@ -39,7 +39,12 @@ def is_gguf(path: Path) -> bool:
 
 def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, str | None]:
     """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
+    require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
     path = Path(os.path.expanduser(target))
+    require(
+        path.resolve() != Path.cwd() or (path / "config.json").exists() or not any(path.iterdir()),
+        f"{path}: this would put the model among the current folder's files; name a folder for it",
+    )
     kind = None if quant is None else SPELLINGS.get(str(quant).upper(), str(quant).upper())
     with blame(path):
         require(
@@ -99,26 +104,33 @@ def save(
             with replacing_file(path) as file:
                 architecture.gguf.write(export, file)
         else:
-            with replacing_folder(path, STALE) as root:
+            with replacing_folder(path, STALE if (path / "config.json").exists() else ()) as root:
                 architecture.folder.write(export, root)
     return path
 
 
+def _has(module: Any, name: str) -> bool:
+    path, _, leaf = name.rpartition(".")
+    try:
+        owner = module.get_submodule(path)
+    except AttributeError:
+        return False
+    return hasattr(type(owner), leaf) or getattr(owner, leaf, None) is not None  # a packed weight is a property
+
+
 def _checked_shapes(module: Any) -> tuple[Any, dict[str, tuple[int, ...]]]:
-    """The config and the tensors to write. What a user added or resized would be lost, so it is refused."""
+    """The config and the tensors to write. What a user added, removed or resized would be lost, so it is refused."""
     config, tie = module.config, architecture_of(module.config).tied
     shapes = {name: tuple(like.shape) for name, like in skeleton(config).state_dict().items()}
     held = dict(module.named_parameters(remove_duplicate=False))
     faults = {
+        "missing": [name for name in shapes if not _has(module, name)],
         "surplus (merge adapters first)": [name for name in held if name not in shapes],
         "misshapen": [name for name, values in held.items() if shapes.get(name, values.shape) != values.shape],
     }
     report_faults("the module no longer fits its config", faults)
     if tie:
-        try:
-            head, embedding = attrgetter(*tie)(module)
-        except AttributeError:
-            raise RefzooError(f"the module has no {' or no '.join(tie)}") from None
+        head, embedding = attrgetter(*tie)(module)
         may_tie = config.tie_word_embeddings or architecture_of(config).task == "speech"
         config = replace(config, tie_word_embeddings=may_tie and (head is embedding or torch.equal(head, embedding)))
         if config.tie_word_embeddings:

@@ -55,7 +55,7 @@ def open_source(source: Source, headers_only: bool = False) -> Gguf | Folder:
         folder = hub_folder(place, headers_only)
     else:
         raise RefzooError(f"{text}: no such file or folder (and a hub id looks like Qwen/Qwen3-0.6B)")
-    ggufs = folder.glob("*.gguf") + folder.glob("*/*.gguf")
+    ggufs = [name for place in ("", "*/") for name in folder.glob(f"{place}*.[gG][gG][uU][fF]")]
     has_own_weights = "config.json" in folder and folder.glob("*.safetensors")
     if quant or (ggufs and not has_own_weights):
         return _open_gguf(folder, _choose(place, ggufs, quant))
@@ -76,7 +76,7 @@ def _open_file(path: Path) -> Gguf | Folder:
 
 def _choose(place: str, files: list[str], quant: str) -> str:
     """The one model among `files`, or the one whose name ends in `quant`. Any shard stands for its whole set."""
-    models = {SHARD.sub("", name).removesuffix(".gguf"): name for name in reversed(files) if "mmproj" not in name}
+    models = {SHARD.sub("", name)[: -len(".gguf")]: name for name in reversed(files) if "mmproj" not in name}
     require(models, f"{place}: there is no GGUF file to choose from; leave out ':{quant}'")
     ending = re.compile(rf"(^|[-./]|(?<![A-Z]\d)_){re.escape(quant.removesuffix('.gguf'))}$", re.IGNORECASE)
     matches = [stem for stem in models if not quant or ending.search(stem)]

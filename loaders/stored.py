@@ -24,6 +24,7 @@ class Stored:
     kind: str  # "F32", "Q4_K", ...
     shape: tuple[int, ...]
     row_order: Tensor | None = field(default=None, compare=False)  # our row i is the file's row_order[i]
+    held: bytes | None = field(default=None, compare=False)  # its bytes, where they were read with the header
 
     @property
     def numel(self) -> int:
@@ -41,6 +42,8 @@ class Stored:
         """Bytes [rows, n] of the file's rows from `start` to `stop`. They are mapped only while the tensor lives."""
         rows = math.prod(self.shape[:-1])
         row_bytes, count = self.nbytes // rows, min(stop or rows, rows) - start
+        if self.held:
+            return torch.frombuffer(bytearray(self.held), dtype=torch.uint8).view(rows, -1)[start:stop]
         with blame(self.path):
             require(self.offset + self.nbytes <= self.path.stat().st_size, "the file was cut while it was open")
             return torch.from_numpy(

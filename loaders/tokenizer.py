@@ -13,9 +13,10 @@ from refzoo.ops.errors import RefzooError, blame, require
 from .chat_template import render
 from .folders import Folder
 from .json_files import write_json
+from .magic import refuse_failed_download
 from .settings import Settings
 
-ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+CHAT_ROLES = ("system", "user", "assistant", "tool")
 BORROW = "give one with load(…, tokenizer=SOURCE) or --tokenizer"
 Message = Mapping[str, Any]
 
@@ -24,7 +25,7 @@ Message = Mapping[str, Any]
 class Tokenizer:
     backend: tokenizers.Tokenizer
     origin: str = "the tokenizer"  # for messages
-    named: dict[str, str] = field(default_factory=dict)  # "eos_token" and the other ROLES, to their text
+    named: dict[str, str] = field(default_factory=dict)  # "eos_token" and the like, to their text
     end_ids: tuple[int, ...] = ()
     chat_template: str | None = None
     other_templates: dict[str, str] = field(default_factory=dict)  # by name, such as "tool_use"
@@ -49,20 +50,35 @@ class Tokenizer:
         skip = self.backend.encode_special_tokens if skip_special_tokens is None else skip_special_tokens
         try:
             return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip)
-        except OverflowError:
-            raise RefzooError("a token id is negative or too large") from None
+        except (OverflowError, TypeError, ValueError, RuntimeError):
+            raise RefzooError("token ids must be a flat list of whole numbers, from 0") from None
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
-        """Each token as readable text; by its name in the vocabulary where it is only part of a character."""
-        texts = ((self.decode([token], False), self.backend.id_to_token(int(token)) or "") for token in ids)
-        return [name.replace("▁", " ") if not text or "\ufffd" in text or "▁" in name else text for text, name in texts]
+        """Each token as readable text. Neighbours that spell one character between them all show it, as "🦙 1/3"."""
+        tokens, texts, start = [int(token) for token in ids], [], 0
+        while start < len(tokens):
+            count = next((n for n in range(1, 7) if "\ufffd" not in self.decode(tokens[start : start + n], False)), 1)
+            text, name = (
+                self.decode(tokens[start : start + count], False),
+                self.backend.id_to_token(tokens[start]) or "",
+            )
+            alone = name.replace("▁", " ") if "▁" in name else text  # decoding drops a first token's space
+            texts += [alone] if count == 1 else [f"{text} {part + 1}/{count}" for part in range(count)]
+            start += count
+        return texts
 
     def token_id(self, piece: str) -> int:
         if (token := self.backend.token_to_id(piece)) is None:
             raise RefzooError(f"{self.origin}: the vocabulary has no {piece}")
         return token
 
-    def chat_prompt(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> str:
         """The messages under the checkpoint's template. `options`, such as `enable_thinking`, go to the template."""
         template = self.other_templates.get("tool_use" if options.get("tools") else "", self.chat_template)
         if not template:
@@ -72,9 +88,28 @@ class Tokenizer:
             whole = isinstance(message, Mapping) and isinstance(message.get("role"), str)
             whole = whole and (isinstance(message.get("content"), str) or "tool_calls" in message)
             require(whole, f"a message needs a role and a content, both strings, not {reprlib.repr(message)}")
-        variables = {"tools": None, "documents": None, **self.named, **options}
+        require(isinstance(options.get("tools") or [], list | tuple), "tools must be a list")
+        messages = [{**message, "content": message.get("content") or ""} for message in messages]
+        variables = {"tools": None, "documents": None, **self.named, **options, "messages": messages}
         with blame(self.origin):
-            return render(template, variables | {"messages": messages, "add_generation_prompt": add_generation_prompt})
+            prompt = render(
+                template, variables | {"add_generation_prompt": add_generation_prompt and not continue_final_message}
+            )
+        for message in messages:
+            kept = message["role"] in CHAT_ROLES or message["content"].strip() in prompt
+            require(
+                kept,
+                f"the chat template drops a message with the role {message['role']!r}; use {', '.join(CHAT_ROLES)}",
+            )
+        if not continue_final_message:
+            return prompt
+        last = messages[-1]["content"]
+        start = prompt.rfind(last.strip())
+        require(
+            last.strip() and start >= 0,
+            "the final message is empty, or the template changes it, so it cannot be continued",
+        )
+        return prompt[:start] + (last.lstrip() if prompt.startswith(last.lstrip(), start) else last.strip())
 
 
 def parse_backend(document: bytes) -> tokenizers.Tokenizer:
@@ -113,7 +148,11 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
 
 
 def _template(folder: Folder, name: str) -> str:
-    return folder.content(name).decode("utf-8-sig", errors="replace")
+    content = folder.content(name)
+    with blame(folder.root / name):
+        if b"{%" not in content and b"{{" not in content:
+            refuse_failed_download(content[:64])
+    return content.decode("utf-8-sig", errors="replace")
 
 
 def _apply(settings: Settings, tokenizer: Tokenizer) -> None:
@@ -124,9 +163,18 @@ def _apply(settings: Settings, tokenizer: Tokenizer) -> None:
             flags = {flag: entry.get(flag, bool, False) for flag in ("lstrip", "rstrip", "normalized", "special")}
             backend.add_tokens([tokenizers.AddedToken(text, **flags)])
             require(str(backend.token_to_id(text)) == key, f"the added token {text} cannot have the id {key}")
-    for role in filter(settings.__contains__, ROLES):
+    for role in (
+        key for key, value in settings.values.items() if key.endswith("_token") and isinstance(value, str | dict)
+    ):
         plain = isinstance(settings.raw(role), str)
         tokenizer.named[role] = settings.get(role, str) if plain else settings.section(role).get("content", str)
+    if settings.get("tokenizer_class", str, "").startswith("LlamaTokenizer") and getattr(
+        backend.model, "byte_fallback", False
+    ):
+        # transformers rebuilds this class from these two keys, whatever tokenizer.json says of spaces.
+        scheme = "always" if settings.get("legacy", bool, False) else "first"
+        scheme = scheme if settings.get("add_prefix_space", bool, True) else "never"
+        backend.normalizer, backend.pre_tokenizer = None, tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
     backend.encode_special_tokens = settings.get("split_special_tokens", bool, False)
     templates = settings.raw("chat_template", [])
     for entry in map(Settings, templates if isinstance(templates, list) else [{"template": templates}]):
@@ -152,6 +200,9 @@ def write_tokenizer(tokenizer: Tokenizer, root: Path) -> None:
 
 def token_id_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     """The ids that transformers looks for in config.json and generation_config.json."""
-    ids = {f"{role}_id": tokenizer.backend.token_to_id(tokenizer.named.get(role, "")) for role in ROLES[:3]}
+    ids = {
+        f"{role}_id": tokenizer.backend.token_to_id(tokenizer.named.get(role, ""))
+        for role in ("bos_token", "pad_token")
+    }
     ends = list(tokenizer.end_ids)
     return ids | {"eos_token_id": ends[0] if len(ends) == 1 else ends or None}

@@ -113,6 +113,7 @@ def read_tokenizer(file: Gguf) -> Tokenizer:
         named = {role: text for role, key in ROLE_KEYS.items() if (text := token(key))}
         if WHOLE_JSON in file.metadata:
             backend = parse_backend(file.settings().get(WHOLE_JSON, str).encode())
+            _frame(backend, keys, named, add_bos=False)
         else:
             backend = _rebuild(keys, tokens, types, named)
         backend.encode_special_tokens = keys.get("model", str) == "bpe"
@@ -167,16 +168,27 @@ def _rebuild(keys: Settings, tokens: list[str], types: list[Any], named: dict[st
         raise RefzooError(f"a tokenizer of the kind tokenizer.ggml.model = {kind} cannot be rebuilt; {BORROW}")
 
     backend.add_tokens([AddedToken(text, special=special, normalized=False) for text, special in added.items()])
+    _frame(backend, keys, named, add_bos)
+    return backend
+
+
+def _framing(backend: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    encoded = backend.encode("a")
+    own = [index for index, sequence in enumerate(encoded.sequence_ids) if sequence is not None] or [0]
+    return encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]
+
+
+def _frame(backend: Any, keys: Settings, named: dict[str, str], add_bos: bool) -> None:
     wanted = {
         "bos_token": keys.get("add_bos_token", bool, add_bos),
         "eos_token": keys.get("add_eos_token", bool, False),
     }
-    around = {role: named[role] for role in wanted if wanted[role] and named.get(role) in vocabulary}
-    if around:
-        order = [part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in around]
-        specials = [{"id": role, "ids": [vocabulary[text]], "tokens": [text]} for role, text in around.items()]
+    if list(wanted.values()) != list(map(bool, _framing(backend))):
+        ids = {role: backend.token_to_id(named.get(role, "")) for role in wanted if wanted[role]}
+        specials = [{"id": role, "ids": [ids[role]], "tokens": [named[role]]} for role in ids if ids[role] is not None]
+        order = [part for part in ("bos_token", "$A", "eos_token") if part == "$A" or ids.get(part) is not None]
         backend.post_processor = processors.TemplateProcessing(single=order, special_tokens=specials)
-    return backend
 
 
 def tokenizer_metadata(tokenizer: Tokenizer, rows: int, sentencepiece_kind: str = "llama") -> dict[str, Any]:
@@ -193,10 +205,12 @@ def tokenizer_metadata(tokenizer: Tokenizer, rows: int, sentencepiece_kind: str 
     for entry in added:
         types[entry["id"]] = TokenType.CONTROL if entry["special"] else TokenType.USER_DEFINED
 
-    named = {role: vocabulary[piece] for role, piece in tokenizer.named.items() if piece in vocabulary}
-    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    add_bos, add_eos = framed[:1] != bare[:1], framed[-1:] != bare[-1:]
-    named |= ({"bos_token": framed[0]} if add_bos else {}) | ({"eos_token": framed[-1]} if add_eos else {})
+    named = {
+        role: vocabulary[piece] for role, piece in tokenizer.named.items() if piece in vocabulary and role in ROLE_KEYS
+    }
+    bare, (before, after) = tokenizer.encode("a", add_special_tokens=False), _framing(backend)
+    add_bos, add_eos = bool(before), bool(after)
+    named |= ({"bos_token": before[0]} if add_bos else {}) | ({"eos_token": after[-1]} if add_eos else {})
     keys: dict[str, Any] = {"tokens": tokens, "token_type": types, "add_bos_token": add_bos, "add_eos_token": add_eos}
     keys |= {f"{ROLE_KEYS[role]}_token_id": index for role, index in named.items()}
     if document["model"]["byte_fallback"]:
@@ -205,6 +219,11 @@ def tokenizer_metadata(tokenizer: Tokenizer, rows: int, sentencepiece_kind: str 
             scores[vocabulary[left + right]] = -rank
         types[[named["unk_token"]] if "unk_token" in named else []] = TokenType.UNKNOWN
         keys |= {"model": sentencepiece_kind, "scores": scores, "add_space_prefix": tokens[bare[0]].startswith("▁")}
+        if document["pre_tokenizer"]:
+            warnings.warn(
+                "llama.cpp puts a space before each text and after each special token, so some ids will differ there",
+                stacklevel=2,
+            )
         complete = False
     else:
         pre = _pre_tokenizer_name(document)
@@ -218,7 +237,7 @@ def tokenizer_metadata(tokenizer: Tokenizer, rows: int, sentencepiece_kind: str 
             "normalizer.nfc": nfc,
         }
         plain = not any(entry[flag] for entry in added for flag in ("lstrip", "rstrip", "single_word"))
-        framing = len(framed) - len(bare) == add_bos + add_eos
+        framing = len(before) <= 1 and len(after) <= 1
         complete = bool(pre) and plain and framing and (nfc or not document["normalizer"])
 
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {

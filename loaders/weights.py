@@ -37,15 +37,20 @@ def skeleton(config: Any) -> Any:
         raise RefzooError(f"the sizes in its config are absurd ({str(error).splitlines()[0]})") from None
 
 
-def plan(checkpoint: Checkpoint, **changes: Any) -> Plan:
-    """`changes` to the config may leave out a part of the model, whose tensors are then not needed."""
+def plan(checkpoint: Checkpoint, compare_copies: bool = True, **changes: Any) -> Plan:
+    """`changes` to the config may leave out a part of the model, whose tensors are then not needed.
+
+    Without `compare_copies` no weight is read, and a head that may be tied is taken to be.
+    """
     tensors, file_name = checkpoint.weights()
     tensors, config = dict(tensors), checkpoint.config
-    check_layer_count(config, len(tensors))
+    _check_layer_count(config, len(tensors))
     if (tie := architecture_of(config).tied) and (config.tie_word_embeddings or checkpoint.ties_equal_copies):
         head, embedding = map(file_name, tie)
         if head in tensors and embedding in tensors:  # two copies: their values say whether they are still tied
-            config = replace(config, tie_word_embeddings=tensors[head].same_values(tensors[embedding]))
+            config = replace(
+                config, tie_word_embeddings=not compare_copies or tensors[head].same_values(tensors[embedding])
+            )
         if config.tie_word_embeddings and (either := tensors.get(embedding) or tensors.get(head)):
             tensors[head] = tensors[embedding] = either
 
@@ -81,7 +86,7 @@ def report_faults(heading: str, faults: Mapping[str, list[str]]) -> None:
     require(not lines, f"{heading}:{''.join(lines)}")
 
 
-def check_layer_count(config: Any, tensors: int) -> None:
+def _check_layer_count(config: Any, tensors: int) -> None:
     """Building a skeleton takes time for each layer, so an absurd count must be refused first."""
     layers = _layer_count(config)
     require(layers <= max(tensors, 100), f"the config has {layers:,} layers, but there are only {tensors} tensors")

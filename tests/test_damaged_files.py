@@ -58,3 +58,9 @@ def test_deep_json(folder):
 def test_corrupt_headers_load_or_are_refused():
     run = subprocess.run([sys.executable, ROOT / "tests/corrupt_headers.py"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_chat_template_that_was_never_downloaded(folder):
+    ((root := folder("qwen3")) / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(refzoo.RefzooError, match=r"chat_template\.jinja.*git lfs"):
+        refzoo.load(root)

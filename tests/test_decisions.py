@@ -137,3 +137,10 @@ def test_one_request_on_several_lines(cli, tiny, tmp_path):
     (tmp_path / "request.json").write_bytes(json.dumps(REQUEST, indent=2).replace("\n", "\r\n").encode("utf-8-sig"))
     run = cli("decide", tiny("decision2"), tmp_path / "request.json", "--json")
     assert (run.status, json.loads(run.out)) == (0, refzoo.load(tiny("decision2")).system_one(**REQUEST))
+
+
+@pytest.mark.parametrize("name", ["requests.json", "requests.jsonl"])
+def test_a_list_of_requests_with_a_bad_one(cli, tiny, tmp_path, name):
+    (tmp_path / name).write_text(json.dumps([REQUEST, {"state": 1}], indent=1))
+    run = cli("decide", tiny("decision2"), tmp_path / name)
+    assert (run.status, [response.get("item") for response in json.loads(run.out)]) == (2, [None, 2])

@@ -9,7 +9,7 @@ import torch
 import refzoo
 from refzoo import RefzooError
 from refzoo.training.calibration import _least_log_loss
-from refzoo.training.metrics import Judged, decision_metrics
+from refzoo.training.metrics import Judged, decision_metrics, error_rates
 from training_data import ANGRY, DECISIONS, TEAM, URGENT, write_lines
 
 CLEAN = [
@@ -50,6 +50,7 @@ def test_tables_as_people_save_them(model, tmp_path, content):
             r"(?s)3 of 3 rows.*line 2: it has more cells.*line 3: there is no label.*line 4: the label 'nobody'",
         ),
         (b'text,label\n"open,tech\nb,tech\n', "line 2: its quotes"),
+        (b'text\tlabel\n"I hate it\ttech\nthe screen is 5"\ttech\n', "line 2: a quote at the start"),
         (b"text,label\nCaf\xe9,tech\n", "line 2: not UTF-8"),
         ("text,label\na,tech\n".encode("utf-16"), "UTF-8"),
         (b"text,label\n" + b"1" * 9000 + b",tech\n", "line 2.*max_input_tokens"),
@@ -154,3 +155,36 @@ def test_drift(tiny, model):
         assert refzoo.drift(model, other, [request]).changes == [
             {"place": "row 1, question 'q'", "before": sides[0], "after": sides[1]}
         ]
+
+
+@pytest.mark.filterwarnings("ignore:the score bias")
+def test_a_reworded_question_keeps_the_options_and_the_trained_rows(tiny, tmp_path):
+    rows = [
+        {"text": text, "label": label} for text, label in zip("abcdef", ("x", "X.", "y", "ｙ", "z", "x"), strict=True)
+    ]
+    with pytest.warns(UserWarning, match=r"occur once.*: z"):
+        output = refzoo.finetune(
+            tiny("decision2"), rows, tmp_path / "out.gguf", "head", question="Which?", epochs=1
+        ).output
+    assert len(refzoo.evaluate(output, [{"text": "g", "label": "x"}], "Which one?").question["criteria"]) == 3
+    with pytest.raises(RefzooError, match="also training rows"):
+        refzoo.calibrate(output, rows[:2], tmp_path / "out.gguf", question="Which one?")
+
+
+def test_a_tie_in_a_soft_label_makes_both_options_right():
+    log_p = torch.tensor([0.2, 0.8]).log()
+    assert decision_metrics([Judged(["a", "b"], torch.tensor([0.5, 0.5]), log_p, log_p)])["accuracy"] == 1
+
+
+def test_punctuation_separates_words():
+    assert error_rates(["A well-known one/two, isn't it?"], ["a well known one two isnt it"])["wer"] == 0
+    assert error_rates(["3.5"], ["35"])["wer"] == 1
+
+
+def test_chat_roles_are_checked(tiny):
+    model, reply = refzoo.load(tiny("qwen3")), {"role": "assistant", "content": "b"}
+    assert taught(model, [{"messages": [{"role": "User", "content": "a"}, reply]}]) == taught(
+        model, [{"messages": [{"role": "user", "content": "a"}, reply]}]
+    )
+    with pytest.raises(RefzooError, match="row 1: the role 'human'"):
+        taught(model, [{"messages": [{"role": "human", "content": "a"}, reply]}])

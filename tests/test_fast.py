@@ -136,6 +136,11 @@ def test_the_fused_step_gives_way_to_hooks_and_edits(monkeypatch):
     with refzoo.capture(model.module, "*") as seen:
         next(stream)
     assert all(seen.values())
+    for layer in model.module.model.layers:
+        layer.self_attn.q_rope.pairing = "adjacent"
+    paired, model.fused = model.generate("It is", 6), False
+    assert before != paired == model.generate("It is", 6)
+    model.fused = True
     monkeypatch.setattr(RMSNorm, "forward", lambda self, x: x * self.weight.flip(0) / x.abs().mean(-1, True))
     edited, model.fused = model.generate("It is", 6), False
     assert before != edited == model.generate("It is", 6)
@@ -178,3 +183,13 @@ def test_compiled_code_is_cached_between_runs(tiny):
     script = "from refzoo.fast import block_kernels as k, instructions as i;"
     script += "print(k.product_kernel('Q8_0', 1).cache_hits, i.work.cache_hits)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "1"]
+
+
+def test_packed_weights_follow_a_dtype_and_refuse_changes(tiny):
+    model = refzoo.load(tiny("qwen3", "q8_0"), packed=True)
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        model.module.lm_head.weight.zero_()
+    with pytest.raises(refzoo.RefzooError, match="cannot be changed"):
+        model.module.load_state_dict(model.module.state_dict(), strict=False)
+    model.module.double()
+    close(outputs(model), outputs(refzoo.load(tiny("qwen3", "q8_0"), dtype="float64")), 1e-12)

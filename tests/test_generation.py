@@ -170,3 +170,14 @@ def test_the_command(cli, tiny):
     wrong = cli("generate", tiny("decision2"), "Hi")
     assert (wrong.status, wrong.out) == (2, "")
     assert "refzoo decide" in wrong.err
+
+
+def test_a_final_message_can_be_continued(model):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is"}]
+    assert model.tokenizer.decode(model.chat(messages, 1, continue_final_message=True).prompt_ids).endswith(
+        "assistant\nIt is"
+    )
+
+
+def test_tokens_that_share_a_character_show_it(model):
+    assert model.tokenizer.pieces(model.tokenizer.encode("é the")) == ["é 1/2", "é 2/2", " the"]

@@ -34,11 +34,12 @@ def test_capture_and_patch(tiny):
     model = refzoo.load(tiny("qwen3"))
     before = model.logits(PROMPT)
     with (
+        refzoo.capture(model.module, "model.layers.*", "*.probs", "*residual", "*.1.mlp") as seen,
         refzoo.patch(model.module, {"model.layers.1.mlp": torch.zeros_like}),
-        refzoo.capture(model.module, "model.layers.*", "*.probs", "*residual") as seen,
     ):
         model.generate(PROMPT, 3)
-    assert [len(calls) for calls in seen.values()] == [3] * 6
+    assert [len(calls) for calls in seen.values()] == [3] * 7
+    assert not seen["model.layers.1.mlp"][0].any()
     assert torch.equal(seen["model.layers.1"][0], seen["model.layers.1.attn_residual"][0])
     probs = seen["model.layers.0.self_attn.attend.probs"][0]
     close(probs.tril().sum(-1), torch.ones(probs.shape[:-1]))
@@ -254,3 +255,34 @@ def test_op_vectors_follow_their_formulas(tmp_path):
                     ),
                 )
     assert {case["op"] for case in cases} == {"rope", "rms_norm", "layer_norm", "attention", "dequantize"}
+
+
+def test_a_bad_step_is_never_taken_for_a_near_tie(folder, tmp_path):
+    golden = refzoo.golden(root := folder("qwen3"), tmp_path / "golden", prompt=PROMPT)
+    logits = load_file(golden)["lm_head"]
+    for lose in (lambda: None, lambda: shutil.rmtree(root)):
+        lose()
+        for step in (0 * logits[0], torch.nan * logits[0]):
+            for given in (logits.flatten(), logits.tolist()):
+                report = refzoo.compare(golden, {"lm_head": given, "step.2.lm_head": step}, arithmetic="bfloat16")
+                assert report.first_failure == "step.2.lm_head"
+
+
+def test_only_a_padding_frame_may_be_missing_or_extra(tiny, tmp_path):
+    golden = refzoo.golden(tiny("cohere_asr"), tmp_path / "golden", audio=noise(7700), steps=0)
+    tensors, cross = load_file(golden), "model.decoder.layers.0.encoder_attn"
+    states = tensors["model.encoder"]
+    assert refzoo.compare(
+        golden, {"front_end": tensors["front_end"][:-1], "model.encoder": F.pad(states, (0, 0, 0, 1))}
+    ).passed
+    for key, values in (
+        ("model.encoder", states[:-1]),
+        ("model.encoder", F.pad(states, (0, 0, 0, 1), value=torch.nan)),
+        (cross, F.pad(tensors[cross], (0, 0, 0, 1))),
+    ):
+        assert refzoo.compare(golden, {key: values}).first_failure == key
+
+
+def test_one_narrow_tensor_does_not_loosen_the_others(golden):
+    tensors = load_file(golden)
+    assert refzoo.compare(golden, tensors | {"lm_head": tensors["lm_head"].half()}).arithmetic == "float32"

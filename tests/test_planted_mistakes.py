@@ -34,7 +34,9 @@ def text(tmp_path_factory):
         "num_attention_heads": 6,
         "head_dim": HEAD,
     }
-    tiny_model("qwen3", **sizes, attention_bias=True, rope=RopeConfig(BASE, SCALE)).save(root / "model")
+    tiny_model("qwen3", **sizes, attention_bias=True, rms_norm_eps=1e-3, rope=RopeConfig(BASE, SCALE)).save(
+        root / "model"
+    )
     return root / "model", refzoo.golden(root / "model", root / "golden", prompt="It is what you have for", steps=2)
 
 
@@ -135,7 +137,7 @@ TEXT_PLANTS = [
     (
         "a norm that subtracts the mean, as LayerNorm does",
         NORM,
-        forward("post_attention_layernorm", lambda m, x: F.layer_norm(x, (48,), m.weight, eps=1e-6)),
+        forward("post_attention_layernorm", lambda m, x: F.layer_norm(x, (48,), m.weight, eps=1e-3)),
     ),
     ("a skipped norm", NORM, forward("post_attention_layernorm", lambda m, x: x)),
     ("another activation function (tanh GELU)", "{}.mlp.act_fn", setting("mlp", act_fn=nn.GELU("tanh"))),
@@ -170,6 +172,11 @@ TEXT_PLANTS = [
         "Q and K rows permuted to adjacent order within each head",
         "{}.self_attn.q_proj",
         lambda layer: [weights(f"self_attn.q_proj.{part}", to_adjacent)(layer) for part in ("weight", "bias")],
+    ),
+    (
+        "a norm epsilon added outside the square root",
+        "{}.input_layernorm",
+        forward("input_layernorm", lambda m, x: m.weight * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-3)),
     ),
     ("a constant factor of 1.25", "{}.mlp.down_proj", weights("mlp.down_proj.weight", lambda w: 1.25 * w)),
 ]

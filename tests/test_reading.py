@@ -3,17 +3,21 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import refzoo
 from helpers import ARCHITECTURES, SMOL, edit_gguf, edit_json, edit_safetensors, outputs
 from refzoo import RefzooError
 from refzoo.loaders import memory
 from refzoo.ops import RopeConfig, Yarn
+from refzoo.tiny_models import tiny_model
 
 
 def test_a_file_is_known_by_its_bytes(tiny, tmp_path):
@@ -46,10 +50,6 @@ def test_a_quantisation_chooses_its_file(tiny, tmp_path):
 
 
 def test_a_hub_id_fetches_only_the_file_that_it_names(tiny, monkeypatch):
-    from types import SimpleNamespace
-
-    import huggingface_hub
-
     files, fetched = [SimpleNamespace(rfilename=f"m-{tag}.gguf") for tag in ("Q4_K_M", "Q8_0")], []
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
     monkeypatch.setattr(
@@ -60,8 +60,6 @@ def test_a_hub_id_fetches_only_the_file_that_it_names(tiny, monkeypatch):
 
 
 def test_without_a_network_the_cache_serves(smol, monkeypatch):
-    import huggingface_hub
-
     def unreachable(*_, **__):
         raise ConnectionError("no route")
 
@@ -198,3 +196,36 @@ def test_too_little_memory_is_refused_with_options(tiny, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda device: 10**6)
     with pytest.raises(RefzooError, match=r"need 7\.9 MB.*1\.0 MB.*bfloat16 \(3\.9 MB\)"):
         refzoo.load(tiny("qwen3", "q8_0"))
+
+
+def test_a_packages_tensors_under_their_own_names(tiny):
+    assert len(refzoo.load_state_dict(tiny("decision2"), names="file")) == len(
+        refzoo.load_state_dict(tiny("decision2"))
+    )
+
+
+def test_inspect_says_when_the_weights_do_not_fit(folder):
+    before = refzoo.inspect(root := folder("llama"))
+    edit_json(root / "config.json", num_hidden_layers=5)
+    after = refzoo.inspect(root)
+    assert (before.refusal, after.parameters, "missing" in after.refusal) == (None, before.parameters, True)
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp puts a space")
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_sentencepiece_llama_is_tokenized_as_transformers_does(tmp_path, legacy):
+    tokenizer = tiny_model("cohere_asr").tokenizer
+    tokenizer.backend.encode_special_tokens = False
+    root = refzoo.LanguageModel(tiny_model("llama").module, tokenizer).save(tmp_path / "folder")
+    edit_json(root / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy)
+    model, text = refzoo.load(root), " it is<|endoftext|>what you have"
+    file = model.save(tmp_path / "m.gguf")
+    assert (
+        model.tokenizer.encode(text)
+        == refzoo.load_tokenizer(file).encode(text)
+        == AutoTokenizer.from_pretrained(root)(text).input_ids
+    )
+    with_bos = edit_gguf(file, tmp_path / "bos.gguf", {"tokenizer.ggml.add_bos_token": True})
+    assert refzoo.load_tokenizer(with_bos).encode(text) == [4, *model.tokenizer.encode(text)]
+    with refzoo.patch(model.module, {"lm_head": torch.eye(512)[model.tokenizer.token_id("▁the")]}):
+        assert model.generate("it is", 2).text == " the the"

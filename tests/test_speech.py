@@ -2,6 +2,7 @@
 
 import json
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -150,3 +151,33 @@ def test_one_bad_file_loses_no_other(cli, tiny, tmp_path):
     bad, good = json.loads(run.out)
     assert (run.status, bad["error"], len(good["token_ids"])) == (2, "absent.wav: no such file", 3)
     assert (tmp_path / "jfk.vtt").read_text().startswith("WEBVTT")
+
+
+def test_a_gap_in_the_timestamps_stays_a_gap(tmp_path):
+    with av.open(str(tmp_path / "gap.mkv"), "w") as container:
+        stream = container.add_stream("pcm_s16le", rate=16_000, layout="mono")
+        for start in (0, 80_000):
+            frame = av.AudioFrame.from_ndarray(np.full((1, 16_000), 8192, np.int16), format="s16", layout="mono")
+            frame.sample_rate, frame.pts = 16_000, start
+            container.mux(stream.encode(frame))
+    assert read_audio(tmp_path / "gap.mkv")[::16_000].tolist() == [0.25, 0, 0, 0, 0, 0.25]
+
+
+def test_damaged_and_cut_files_are_read_with_a_warning(tmp_path):
+    data = write_audio(tmp_path / "a.mp3", read_audio(JFK)).read_bytes()
+    (tmp_path / "a.mp3").write_bytes(data[:9000] + bytes(300) + data[9300:])
+    with pytest.warns(UserWarning, match="damaged at"):
+        assert len(read_audio(tmp_path / "a.mp3")) == pytest.approx(176_000, abs=3200)
+    (tmp_path / "a.mp3").write_bytes(data[: len(data) // 2])
+    with pytest.warns(UserWarning, match="cut short"):
+        read_audio(tmp_path / "a.mp3")
+
+
+def test_the_output_takes_its_format_from_its_name_and_spares_recordings(cli, tiny, tmp_path):
+    command, clip = (
+        ("transcribe", tiny("cohere_asr"), JFK, "--max-new-tokens", 3, "-o"),
+        write_audio(tmp_path / "a.wav", noise(999)),
+    )
+    assert (cli(*command, clip).status, len(read_audio(clip))) == (2, 999)
+    cli(*command, tmp_path / "a.vtt")
+    assert (tmp_path / "a.vtt").read_text().startswith("WEBVTT")

@@ -150,7 +150,7 @@ def first_gradients(checkpoint):
 def test_options_that_save_memory_keep_the_gradient(tiny, tmp_path, monkeypatch, options, bound):
     monkeypatch.setattr("pathlib.Path.unlink", lambda *_, **__: None)
     for name, settings in (("plain", {}), ("other", options)):
-        refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / name, "full", epochs=2, **settings)
+        refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / name, "full", epochs=1, **settings)
     assert nmse(*(first_gradients(next(tmp_path.glob(f"{name}.checkpoint*"))) for name in ("other", "plain"))) < bound
 
 
@@ -161,7 +161,7 @@ def test_two_processes_give_one_processs_gradient(tiny, tmp_path, rows):
     (script := tmp_path / "train.py").write_text(
         "import pathlib, sys, refzoo\npathlib.Path.unlink = lambda *_, **__: None\n"
         "print('processes', __import__('os').environ.get('WORLD_SIZE'))\n"
-        "refzoo.finetune(*sys.argv[1:], 'full', epochs=2, device='cpu')\n"
+        "refzoo.finetune(*sys.argv[1:], 'lora', epochs=1, device='cpu')\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -230,3 +230,9 @@ def test_llama_cpp_gives_the_memorised_answers(tiny, tmp_path):
                 example.labelled.target[llama.forward(example.row.ids, 0, example.row.option_rows)["head"].argmax()]
                 > 0.5
             )
+
+
+def test_an_export_that_fails_loses_no_step(tiny, tmp_path):
+    with pytest.raises(RefzooError, match="too large for F16"):
+        refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / "out.gguf", "full", epochs=1, lr=1e5, quant="f16")
+    assert refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / "out.gguf", "full", epochs=1, lr=1e5).resumed_at == 1

@@ -1,5 +1,6 @@
 """Saved equals loaded, and a save that fails loses nothing."""
 
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import refzoo
-from helpers import ARCHITECTURES, nmse, outputs
+from helpers import ARCHITECTURES, edit_json, nmse, outputs
 from refzoo import RefzooError
 from refzoo.loaders import gguf_writer
 from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
@@ -93,6 +94,9 @@ def test_what_a_file_cannot_hold_is_refused(tmp_path):
     model.module.model.norm.extra = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(RefzooError, match=r"model\.norm\.extra"):
         model.save(tmp_path / "out")
+    del model.module.model.layers[1]
+    with pytest.raises(RefzooError, match=r"missing.*model\.layers\.1"):
+        model.save(tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
@@ -129,10 +133,10 @@ def test_a_failed_folder_save_is_rolled_back(folder, monkeypatch, failing):
 
 
 def test_saving_over_a_folder_drops_stale_files_and_keeps_the_users(folder):
-    ((root := folder("decision2")) / "notes.txt").write_text("mine")
+    ((root := folder("decision2")) / "model.safetensors.bak").write_text("mine")
     model = tiny_model("qwen3")
     same_model(refzoo.load(model.save(root)), model)
-    assert (root / "notes.txt").read_text() == "mine"
+    assert (root / "model.safetensors.bak").read_text() == "mine"
     assert not (root / "score_bias.json").exists()
 
 
@@ -152,3 +156,20 @@ def test_the_gguf_package_reads_the_same_values(tiny, architecture, quant):
     for tensor in gguf.GGUFReader(tiny(architecture, quant)).tensors:
         assert (gguf.dequantize(tensor.data, tensor.tensor_type) == ours.pop(tensor.name).numpy()).all()
     assert not ours
+
+
+def test_a_folder_of_other_things_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "processor_config.json").write_text("mine")
+    for target in ("", "."):
+        with pytest.raises(RefzooError):
+            tiny_model("qwen3").save(target)
+    assert [path.name for path in tmp_path.iterdir()] == ["processor_config.json"]
+
+
+def test_sampling_settings_survive_a_save(folder, tmp_path):
+    edit_json((root := folder("qwen3")) / "generation_config.json", do_sample=True, temperature=0.6, top_k=20)
+    again = refzoo.load(refzoo.load(root).save(tmp_path / "m.gguf")).save(tmp_path / "again")
+    assert json.loads((again / "generation_config.json").read_text()) == json.loads(
+        (root / "generation_config.json").read_text()
+    )

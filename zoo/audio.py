@@ -1,6 +1,7 @@
 """Any audio to mono 16 kHz samples, read as it goes, and cut into the chunks that the model takes."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, groupby
 from numbers import Real
@@ -18,6 +19,7 @@ MAX_SECONDS = 24 * 3600
 CHUNK = 35 * SAMPLE_RATE
 # A chunk ends at the start of the quietest of these blocks. transformers never looks at a 50th.
 SEARCH_START, BLOCK, BLOCKS = 30 * SAMPLE_RATE, 1600, 49
+GAP_SECONDS = 0.2  # smaller jumps in the timestamps are jitter or a codec's delay
 TOO_LONG = "the recording is over the limit of 24 hours; split it"
 
 
@@ -80,9 +82,39 @@ def _file_blocks(path: Path) -> Iterator[np.ndarray]:
         ) as container:
             require(container.streams.audio, "the file has no audio stream")
             require((container.duration or 0) <= MAX_SECONDS * av.time_base, TOO_LONG)
-            yield from _resample(container.decode(audio=0))
+            yield from _resample(_frames(container, path))
     except av.FFmpegError as error:
         raise RefzooError(f"not audio that can be decoded, or damaged ({error.strerror})") from None
+
+
+def _frames(container: Any, path: Path) -> Iterator[av.AudioFrame]:
+    """The first audio stream, with silence in its gaps and for damaged packets, so that later times stay true."""
+    stream, origin = container.streams.audio[0], (container.start_time or 0) / av.time_base
+    clock, damage = 0.0, None
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError as error:
+            if not damage:
+                warnings.warn(
+                    f"{path}: the audio is damaged at {clock:.1f} s; what cannot be decoded is skipped", stacklevel=2
+                )
+            damage = error
+            continue
+        for frame in frames:
+            if frame.time is not None and (gap := frame.time - origin - clock) > GAP_SECONDS:
+                require(clock + gap <= MAX_SECONDS, TOO_LONG)
+                yield from _array_frames(np.broadcast_to(np.float32(0), (round(gap * SAMPLE_RATE), 1)), SAMPLE_RATE)
+                clock += gap
+            clock += frame.samples / frame.sample_rate
+            yield frame
+    if damage and not clock:
+        raise damage
+    promised = float(stream.duration * stream.time_base) if stream.duration else 0.0
+    if 0 < clock < 0.9 * promised - 0.5:  # some formats only estimate their length
+        warnings.warn(
+            f"{path}: the audio ends at {clock:.1f} s of {promised:.1f} s; the file may be cut short", stacklevel=2
+        )
 
 
 def _resample(frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
@@ -99,6 +131,7 @@ def _array_blocks(audio: Any, rate: Any) -> Iterator[np.ndarray]:
         audio, rate = audio["array"], audio.get("sampling_rate", rate)
     elif isinstance(audio, list | tuple) and len(audio) == 2:
         audio, rate = audio
+        require(not isinstance(audio, str | os.PathLike), f"{audio} knows its own sample rate; give the name alone")
     if isinstance(audio, torch.Tensor):
         audio = (audio.detach().float() if audio.is_floating_point() else audio).cpu().numpy()
     require(isinstance(audio, np.ndarray), f"audio is a file name, an array or a tensor, not {type(audio).__name__}")
@@ -117,13 +150,21 @@ def _array_blocks(audio: Any, rate: Any) -> Iterator[np.ndarray]:
     )
     columns = audio[:, None] if audio.ndim == 1 else audio.T if len(audio) < audio.shape[1] else audio
     require(len(columns) <= MAX_SECONDS * rate, TOO_LONG)
-    full_scale = np.float32(1 if audio.dtype.kind == "f" else 2 ** (8 * audio.itemsize - 1))
+    if columns.shape[1] > 2:
+        warnings.warn(
+            f"the array is taken as {columns.shape[1]} channels of one clip; give several clips as a list", stacklevel=2
+        )
+    if audio.dtype == np.int32 and 0 < np.abs(audio).max(initial=0) <= 2**15:
+        raise RefzooError(
+            "int32 samples should reach towards 2³¹, and these look like 16-bit ones; convert them to int16"
+        )
+    return _resample(_array_frames(columns, int(rate)))
 
-    def frames() -> Iterator[av.AudioFrame]:
-        for start in range(0, len(columns) if columns.size else 0, 2**16):
-            mono = columns[start : start + 2**16].astype(np.float32).mean(1) / full_scale
-            frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
-            frame.sample_rate = int(rate)
-            yield frame
 
-    return _resample(frames())
+def _array_frames(columns: np.ndarray, rate: int) -> Iterator[av.AudioFrame]:
+    full_scale = np.float32(1 if columns.dtype.kind == "f" else 2 ** (8 * columns.itemsize - 1))
+    for start in range(0, len(columns) if columns.size else 0, 2**16):
+        mono = columns[start : start + 2**16].astype(np.float32).mean(1) / full_scale
+        frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
+        frame.sample_rate = rate
+        yield frame

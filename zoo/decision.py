@@ -50,11 +50,16 @@ class DecisionModel(Model):
 
     def system_one(self, state: Any = None, questions: Any = None) -> Response:
         """A bad request raises `RefzooError`. A bad question gets an error answer, and the others are answered."""
+        whole = questions is None and isinstance(state, Mapping) and "questions" in state
+        require(not whole, "give the state and the questions apart, as in system_one(**request)")
         return self._respond([parse_request({"state": state, "questions": questions})])[0]
 
     def system_one_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Response]:
         """Answers many requests, each a dict with `state` and `questions`, in batches and in order."""
-        require(not isinstance(requests, Mapping | str), "give a list of requests; for one, use system_one")
+        require(
+            isinstance(requests, Iterable) and not isinstance(requests, Mapping | str),
+            "give a list of requests; for one, use system_one",
+        )
         parsed = []
         for index, request in enumerate(requests):
             with blame(f"request {index}"):

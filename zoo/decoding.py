@@ -43,7 +43,10 @@ class Sampling:
     def __post_init__(self) -> None:
         warm = isinstance(self.temperature, Real) and 0 < self.temperature < float("inf")
         require(warm, f"temperature must be 0 (greedy) or more, not {self.temperature!r}")
-        require(self.top_p is None or 0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        require(
+            self.top_p is None or (isinstance(self.top_p, Real) and 0 < self.top_p <= 1),
+            f"top_p must be above 0 and at most 1, not {self.top_p!r}",
+        )
         require_count("top_k", 1 if self.top_k is None else self.top_k)
         require_count("seed", self.seed or 0, least=0)
 

@@ -18,8 +18,15 @@ Patterns = str | Iterable[str]
 def select(paths: Iterable[str], *patterns: Patterns) -> list[str]:
     """The paths that match. `*` stays within one part of a path; `**`, or a `*` at the start, spans several."""
     paths, chosen = list(paths), set()
-    flat = [pattern for group in patterns for pattern in ([group] if isinstance(group, str) else group)]
-    require(flat, "give at least one pattern, such as 'model.layers.*.mlp'")
+    flat = [
+        pattern
+        for group in patterns
+        for pattern in (group if isinstance(group, Iterable) and not isinstance(group, str) else [group])
+    ]
+    require(
+        flat and all(isinstance(pattern, str) for pattern in flat),
+        "give at least one pattern, such as 'model.layers.*.mlp'",
+    )
     for pattern in flat:
         spans = (
             re.escape(part).replace(r"\*", "[^.]*").replace(r"\?", "[^.]") for part in re.split(r"^\*+|\*\*+", pattern)
@@ -46,7 +53,9 @@ def is_block(path: str) -> bool:
 
 
 @contextmanager
-def hooked(root: nn.Module, paths: Iterable[str], hook: Callable[[str, Any], Any]) -> Iterator[None]:
+def hooked(
+    root: nn.Module, paths: Iterable[str], hook: Callable[[str, Any], Any], first: bool = False
+) -> Iterator[None]:
     """Calls `hook(path, output)` after each of the modules. A result other than None replaces the output."""
 
     def forward_hook(path: str, module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -54,7 +63,9 @@ def hooked(root: nn.Module, paths: Iterable[str], hook: Callable[[str, Any], Any
 
     with ExitStack() as stack:
         for path in paths:
-            stack.enter_context(root.get_submodule(path).register_forward_hook(partial(forward_hook, path)))
+            stack.enter_context(
+                root.get_submodule(path).register_forward_hook(partial(forward_hook, path), prepend=first)
+            )
         yield
 
 
@@ -86,7 +97,11 @@ def _copy(output: Any) -> Any:
 
 @contextmanager
 def patch(module: nn.Module, changes: Mapping[str, Callable[[Any], Any] | Tensor]) -> Iterator[None]:
-    """Replaces the matching modules' outputs, by a function of the output or by a tensor that broadcasts to it."""
+    """Replaces the matching modules' outputs, by a function of the output or by a tensor that broadcasts to it.
+
+    `capture` sees the new output, whichever of the two blocks is the outer one.
+    """
+    require(isinstance(changes, Mapping), "give a dict from patterns to functions or tensors")
 
     def replace(change: Callable[[Any], Any] | Tensor, path: str, output: Any) -> Any:
         new = change(output) if callable(change) else change
@@ -100,7 +115,9 @@ def patch(module: nn.Module, changes: Mapping[str, Callable[[Any], Any] | Tensor
 
     with ExitStack() as stack:
         for pattern, change in changes.items():
-            stack.enter_context(hooked(module, select(callable_modules(module), pattern), partial(replace, change)))
+            stack.enter_context(
+                hooked(module, select(callable_modules(module), pattern), partial(replace, change), first=True)
+            )
         yield
 
 

@@ -2,23 +2,20 @@
 
 import math
 from collections import Counter
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
-from refzoo.loaders.checkpoint import Checkpoint
 from refzoo.loaders.folders import Folder
 from refzoo.loaders.memory import human_size
 from refzoo.loaders.registry import architecture_of, read_checkpoint, read_tokenizer
 from refzoo.loaders.sources import Gguf, Source, open_source
-from refzoo.loaders.stored import Stored
-from refzoo.loaders.weights import check_layer_count, skeleton
+from refzoo.loaders.weights import plan
 from refzoo.ops.errors import RefzooError
 
-from .display import Report, facts, heading, shorten, table, text_table
+from .display import Report, facts, heading, join, shorten, table, text_table
 
 LISTED = 16  # items shown of a long list, such as the vocabulary
 
@@ -51,26 +48,25 @@ class Summary(Report):
 
     def _html(self) -> str:
         overview = facts(self["name"] or self["source"], self._overview())
-        return sum((heading(title) + table(rows) for title, rows in self._tables().items()), overview)
+        return overview + join(heading(title) + table(rows) for title, rows in self._tables().items())
 
 
 def inspect(source: Source, metadata: bool = False, tensors: bool = False) -> Summary:
     """Describes any GGUF or model folder. Where refzoo cannot run it, `refusal` says why."""
     container = open_source(source, headers_only=True)
-    checkpoint, refusal = None, None
+    keys, checkpoint, refusal = _keys(container), None, None
+    has_weights = isinstance(container, Gguf) or container.weights_file or container.glob("*.safetensors")
+    stored = list(container.tensors().values()) if has_weights else []
+    parameters = sum(tensor.numel for tensor in stored)
     try:
         checkpoint = read_checkpoint(container)
+        parameters = sum(weight.numel() for weight in plan(checkpoint, compare_copies=False).module.parameters())
     except RefzooError as error:
         refusal = str(error)
-    keys, stored = _keys(container), _stored(container, checkpoint)
     declared = container.architecture if isinstance(container, Gguf) else str(keys.get("model_type", ""))
-    parameters = sum(tensor.numel for tensor in stored)
     if checkpoint:
         config = asdict(checkpoint.config)
         rope = config.get("backbone", config).pop("rope", None)
-        with suppress(RefzooError):
-            check_layer_count(checkpoint.config, len(stored))
-            parameters = sum(weight.numel() for weight in skeleton(checkpoint.config).parameters())
     else:
         own = {key.removeprefix(f"{declared}."): value for key, value in keys.items() if key.startswith(f"{declared}.")}
         config = own if isinstance(container, Gguf) else keys
@@ -112,15 +108,6 @@ def _keys(container: Gguf | Folder) -> dict[str, Any]:
         return container.metadata
     with container.settings("config.json", optional=bool(container.glob("*.safetensors"))) as settings:
         return dict(settings.values)
-
-
-def _stored(container: Gguf | Folder, checkpoint: Checkpoint | None) -> list[Stored]:
-    if isinstance(container, Folder) and not container.glob("model*.safetensors*"):
-        if checkpoint and container.glob("*.safetensors"):
-            return list(checkpoint.weights().tensors.values())
-        if not container.glob("*.safetensors") and not container.weights_file:
-            return []
-    return list(container.tensors().values())
 
 
 def _tokenizer(container: Gguf | Folder) -> dict[str, Any] | None:

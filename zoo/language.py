@@ -1,7 +1,7 @@
 """Text generation."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
@@ -68,8 +68,14 @@ class Options:
         self.sampling()
 
     @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+    def stops(self) -> list[Any]:
+        return (
+            [self.stop]
+            if isinstance(self.stop, str)
+            else list(self.stop)
+            if isinstance(self.stop, Iterable)
+            else [self.stop] * (self.stop is not None)
+        )
 
     def sampling(self) -> Sampling | None:
         if self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None, None, None):
@@ -159,7 +165,7 @@ class LanguageModel(Model):
 
     def _chat_ids(self, messages: Chat, options: Options, template_options: dict[str, Any]) -> list[int]:
         ids, template = self.chat_ids(messages, **template_options), self.tokenizer.chat_template or ""
-        for name in template_options.keys() - {"system", "add_generation_prompt", "tools"}:
+        for name in template_options.keys() - {"system", "add_generation_prompt", "continue_final_message", "tools"}:
             if name not in template:
                 warnings.warn(f"the chat template has no option {name}, so it changes nothing", stacklevel=3)
         thinks = "enable_thinking" in template and template_options.get("enable_thinking") is not False
@@ -193,7 +199,10 @@ class LanguageModel(Model):
 
     def _run(self, prompts: list[list[int]], options: Options) -> Iterator[str | Generation]:
         """Decodes one batch. Yields the first row's text as it comes, and then every row's result."""
-        rows, texts = [Decoded() for _ in prompts], [TextStream(self.tokenizer, options.stops) for _ in prompts]
+        rows, texts = (
+            [Decoded() for _ in prompts],
+            [TextStream(self.tokenizer, options.stops, prompt) for prompt in prompts],
+        )
         limits = [min(options.max_new_tokens, self.config.context - len(prompt)) for prompt in prompts]
         step = self._step([len(prompt) for prompt in prompts], max(limits))
         padded = pad_right(prompts, device=self.device)

@@ -50,6 +50,7 @@ def load(
     decodes with a static cache and a CUDA graph.
     """
     device, dtype = parse_device(device), parse_dtype(dtype)
+    require(not (packed and cuda_graph), "cuda_graph needs dense weights; leave out packed")
     if packed and device.type == "cpu":
         require_extra("fast", "packed=True")
     checkpoint = read_checkpoint(open_source(source))
@@ -57,7 +58,7 @@ def load(
         require(encoder or hasattr(checkpoint.config, "encoder"), "encoder=False is for speech models")
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = read_tokenizer(checkpoint.container) if tokenizer is None else load_tokenizer(tokenizer)
-        planned = plan(checkpoint, **({} if encoder else {"encoder": None}))
+        planned = plan(checkpoint) if encoder else plan(checkpoint, encoder=None)
     name, metadata = str(checkpoint.container), checkpoint.metadata
     del checkpoint  # a GGUF's header, with its vocabulary, takes tens of megabytes
     with blame(name):
@@ -81,7 +82,20 @@ def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed
 
 
 def as_model(model: Model | Source, **options: Any) -> Any:
-    return model if isinstance(model, Model) else load(model, **options)
+    """`options` are for loading. A model that is already loaded must not contradict them."""
+    known = ("device", "dtype", "packed", "tokenizer")
+    require(
+        options.keys() <= set(known),
+        f"unknown option {', '.join(options.keys() - known)}; loading takes {', '.join(known)}",
+    )
+    if not isinstance(model, Model):
+        return load(model, **options)
+    same_device = parse_device(options.get("device", model.device)).type == model.device.type
+    fits = (
+        same_device and parse_dtype(options.get("dtype", model.dtype)) == model.dtype and not options.get("tokenizer")
+    )
+    require(fits, "the model is already loaded; give its device, dtype and tokenizer to refzoo.load")
+    return model
 
 
 def load_state_dict(

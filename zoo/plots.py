@@ -16,6 +16,7 @@ from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
 from .audio import read_chunk
+from .decoding import require_count
 from .display import shorten
 from .extras import require_extra
 from .goldens.runs import split_key
@@ -50,12 +51,15 @@ def _array(values: Tensor) -> np.ndarray:
 
 
 def _heads(probs: Tensor, head: int | None) -> tuple[np.ndarray, str]:
-    require(head is None or 0 <= head < len(probs), f"head must be from 0 to {len(probs) - 1}, or None for their mean")
+    require(
+        head is None or (type(head) is int and 0 <= head < len(probs)),
+        f"head must be from 0 to {len(probs) - 1}, or None for their mean",
+    )
     return (_array(probs.mean(0)), "mean of the heads") if head is None else (_array(probs[head]), f"head {head}")
 
 
 def _layer(layers: Sequence[Any], layer: int) -> int:
-    require(-len(layers) <= layer < len(layers), f"layer must be from 0 to {len(layers) - 1}")
+    require(type(layer) is int and -len(layers) <= layer < len(layers), f"layer must be from 0 to {len(layers) - 1}")
     return layer % len(layers)
 
 
@@ -83,6 +87,7 @@ def attention(model: Any, prompt: Any, layer: int = 0, head: int | None = None, 
 def logit_lens(model: Any, prompt: Any, every: int = 1, ax: Axes = None) -> Axes:
     """The token that each layer's output would predict, read through the final norm and the head."""
     _of_task(model, "text")
+    require_count("every", every)
     ids, module = model.prompt_ids(prompt), model.module
     with capture(module, "model.layers.*") as seen:
         model.logits(ids)
@@ -93,7 +98,9 @@ def logit_lens(model: Any, prompt: Any, every: int = 1, ax: Axes = None) -> Axes
     ax = _axes(ax, 2 + 0.85 * len(ids), 1.3 + ROW * len(layers))
     image = ax.imshow([_array(row.values) for row in best], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
     for y, row in enumerate(best):
-        for x, (text, p) in enumerate(zip(model.tokenizer.pieces(row.indices), row.values, strict=True)):
+        for x, (text, p) in enumerate(
+            zip((model.tokenizer.pieces([token])[0] for token in row.indices), row.values, strict=True)
+        ):
             colour = "white" if p > 0.55 else "black"
             ax.text(
                 x, y, shorten(_readable(text), 11), ha="center", va="center", size=8, color=colour, parse_math=False
@@ -156,7 +163,7 @@ def cross_attention(
 
 def errors(comparison: Mapping[str, Any], ax: Axes = None) -> Axes:
     """A comparison's errors and limits, layer by layer through its first failing pass, or else its first."""
-    require(comparison["tensors"], "the comparison has no tensors")
+    require(comparison.get("tensors"), "this plot needs a comparison that has tensors")
     prefix = split_key(comparison["first_failure"] or comparison["tensors"][0]["name"])[0]
     lines = [line for line in comparison["tensors"] if split_key(line["name"])[0] == prefix]
     floor = min(line["limit"] for line in lines) / 1e3
@@ -209,6 +216,9 @@ def quantisation_error(source: Source, original: Source, ax: Axes = None) -> Axe
 
 def training_curve(result: Mapping[str, Any] | Source, ax: Axes = None) -> Axes:
     """The loss of each step and each epoch, from `finetune`'s result or its log file."""
+    require(
+        not isinstance(result, Mapping) or "log_file" in result, "this plot needs the result of finetune, or its log"
+    )
     path = Path(result["log_file"] if isinstance(result, Mapping) else result)
     log = [
         record.value for record in read_records(path)[1] if isinstance(record.value, dict) and "loss" in record.value

@@ -51,11 +51,9 @@ def _records(lines: Iterable[str]) -> Iterator[Record]:
     return (_record(number, text) for number, text in enumerate(lines, 1) if text.strip("\ufeff \t\r\n\xa0"))
 
 
-def read_records(path: Path) -> tuple[bool, Iterator[Record]]:
+def _read(path: Path) -> tuple[bool, Iterator[Record]]:
     """Whether the file is JSON Lines, and its records. Otherwise it is one document, and gives one record."""
     lines = text_lines(path)
-    if path.suffix.lower() in LINE_SUFFIXES:
-        return True, _records(lines)
     head, size, whole = [], 0, 0
     for text in lines:  # Two whole objects in a row, each alone on its line, cannot be part of one document.
         head.append(text)
@@ -64,16 +62,29 @@ def read_records(path: Path) -> tuple[bool, Iterator[Record]]:
             whole = whole + 1 if text.startswith("{") and isinstance(_record(0, text).value, dict) else 0
         if whole == 2 or size > MAX_BYTES:
             break
-    require(any(map(str.strip, head)), f"{path}: the file is empty")
-    document = _record(1, "".join(head))
-    starts = (text for text in head if text.startswith("{"))
-    if isinstance(document.value, RefzooError) and any(
-        isinstance(record.value, dict) for record in islice(_records(starts), 100)
+    document, filled = _record(1, "".join(head)), [text for text in head if text.strip()]
+    is_bad, named_lines = isinstance(document.value, RefzooError), path.suffix.lower() in LINE_SUFFIXES
+    has_objects = (
+        isinstance(record.value, dict) for record in _records(text for text in filled[:100] if text[0] in "{\ufeff")
+    )
+    if (is_bad and (named_lines or any(has_objects))) or (
+        named_lines and len(filled) == 1 and not isinstance(document.value, list)
     ):
         return True, _records(chain(head, lines))
-    if isinstance(document.value, RefzooError):
-        raise RefzooError(f"{path}: {document.value}")
+    require(filled, f"{path}: the file is empty")
+    require(not is_bad, f"{path}: {document.value}")
     return False, iter([document])
+
+
+def read_records(path: Path) -> tuple[str, Iterator[Record]]:
+    """Records, also from a JSON list; and what their numbers count: "line", "item", or nothing for a lone document."""
+    is_lines, records = _read(path)
+    if is_lines:
+        return "line", records
+    (document,) = records
+    if isinstance(document.value, list):
+        return "item", (Record(*pair) for pair in enumerate(document.value, 1))
+    return "", iter([document])
 
 
 def read_document(path: Path) -> Any:

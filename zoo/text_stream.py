@@ -8,7 +8,7 @@ from refzoo.loaders.tokenizer import Tokenizer
 class TextStream:
     """`text` grows by whole characters only, and ends before the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
         self.tokenizer, self.stops = tokenizer, stops
         self.text, self.stopped, self.finished = "", False, False
         # A token's text depends on its neighbour, so the window starts with tokens that are already in `text`.
@@ -16,6 +16,8 @@ class TextStream:
         self._settled = 0  # characters of the window's text that are in `text`
         self._anchor = 0  # tokens of the window that are wholly in `text`
         self._taken = 0
+        if "\ufffd" not in (last := tokenizer.decode(prompt[-1:], skip_special_tokens=True)):
+            self._window, self._anchor, self._settled = list(prompt[-1:]), len(prompt[-1:]), len(last)
 
     def push(self, token: int) -> None:
         self._window.append(token)

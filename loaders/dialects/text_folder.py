@@ -44,6 +44,17 @@ NEUTRAL = {
     "num_local_experts": 0,
 }
 
+PARTIAL_ROTATION = (
+    "transformers turns whole heads in this architecture, whatever partial_rotary_factor says; refzoo applies it"
+)
+SAMPLING = {
+    "temperature": "sampling.temp",
+    "top_k": "sampling.top_k",
+    "top_p": "sampling.top_p",
+    "min_p": "sampling.min_p",
+    "repetition_penalty": "sampling.penalty_repeat",
+}
+
 
 def recognise(folder: Folder) -> bool:
     with folder.settings("config.json") as settings:
@@ -53,6 +64,9 @@ def recognise(folder: Folder) -> bool:
 def read(folder: Folder) -> Checkpoint:
     with folder.settings("config.json") as settings:
         config, metadata = read_config(settings), read_own_metadata(settings)
+    with folder.settings("generation_config.json", optional=True) as generation:  # unused here, but kept for a save
+        sampled = generation.values if generation.values.get("do_sample") else {}
+        metadata |= {ours: sampled[key] for key, ours in SAMPLING.items() if key in sampled}
 
     def weights() -> Weights:
         stored = {name: tensor for name, tensor in folder.tensors().items() if not name.endswith("rotary_emb.inv_freq")}
@@ -94,7 +108,8 @@ def read_config(settings: Settings) -> Qwen3Config:
 def _refuse_sliding_window(settings: Settings, model_type: str) -> None:
     other = set(settings.texts("layer_types", [])) - {"full_attention"}
     require(not other, f"layer_types has {', '.join(sorted(other))}: {SLIDING_WINDOW}")
-    switched_on = settings.get("use_sliding_window", bool, model_type != "qwen3" and "sliding_window" in settings)
+    has_window = "sliding_window" in settings or (model_type == "qwen3" and "sliding_window" not in settings.nulls)
+    switched_on = has_window and settings.get("use_sliding_window", bool, model_type != "qwen3")
     require(not switched_on, f"use_sliding_window or sliding_window is set: {SLIDING_WINDOW}")
 
 
@@ -107,6 +122,8 @@ def _read_rope(settings: Settings, head_dim: int, context: int) -> RopeConfig:
         base = place.number("rope_theta", base)
     width = int(head_dim * rope.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1.0)) + 1e-9)
     require(width > 0, "partial_rotary_factor leaves no channel to turn")
+    if width != head_dim:
+        warnings.warn(PARTIAL_ROTATION, stacklevel=2)
     key = "original_max_position_embeddings"
     original = settings.size(key, rope.size(key, context))
     config = RopeConfig(base=base, width=None if width == head_dim else width)
@@ -145,7 +162,8 @@ def write(export: Export, root: Path) -> None:
         root / "config.json",
         config_keys(export.config, "ForCausalLM") | ids | {"dtype": dtype_name(export)} | own_section(export),
     )
-    write_json(root / "generation_config.json", ids)
+    sampling = {key: export.metadata[ours] for key, ours in SAMPLING.items() if ours in export.metadata}
+    write_json(root / "generation_config.json", ids | (sampling and sampling | {"do_sample": True}))
     write_weights(export, root / "model.safetensors", export.shapes, str)
     write_tokenizer(export.tokenizer, root)
 
@@ -173,7 +191,7 @@ def _rope_keys(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
     )
     keys: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.base}
     if rope.width and rope.width != head_dim:
-        warnings.warn("transformers turns whole heads in this architecture, and will give other results", stacklevel=2)
+        warnings.warn(PARTIAL_ROTATION, stacklevel=2)
         keys["partial_rotary_factor"] = rope.width / head_dim
     if rope.scale != 1:
         keys |= {"rope_type": "linear", "factor": 1 / rope.scale}

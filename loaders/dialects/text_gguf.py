@@ -14,6 +14,7 @@ from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..checkpoint import Checkpoint, Export, NameTable, Weights, within
+from ..gguf_reader import ROPE_FACTORS
 from ..gguf_writer import Entry, descriptive_metadata, entries, general_keys, plain_entry, write_gguf
 from ..settings import Settings
 from ..sources import Gguf
@@ -46,7 +47,6 @@ SIZES = {
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
 }
-FACTORS = "rope_freqs.weight"
 TURNED = re.compile(r"blk\.\d+\.attn_[qk]\.(weight|bias)")
 
 
@@ -58,7 +58,7 @@ def read(file: Gguf) -> Checkpoint:
     with blame(file):
         keys = file.settings(f"{file.architecture}.")
         config = read_backbone(file, keys, file.architecture)
-        keys.expect({"pooling_type": 0})
+        keys.expect({"pooling_type": 0, "tensor_data_layout": ("reference", "Meta AI original pth")})
         keys.refuse_unread()
         weights = Weights(backbone_tensors(file, config), NAMES)
         return Checkpoint(file, config, lambda: weights, descriptive_metadata(file))
@@ -121,12 +121,12 @@ def _read_rope(keys: Settings, model_type: str, head_dim: int, context: int) -> 
 
 
 def _read_factors(file: Gguf, rope: RopeConfig, head_dim: int) -> RopeConfig:
-    if FACTORS not in file.stored:
+    if ROPE_FACTORS not in file.stored:
         return rope
-    stored, pairs = file.stored[FACTORS], (rope.width or head_dim) // 2
-    require(stored.shape == (pairs,), f"{FACTORS} has the shape {list(stored.shape)}, not [{pairs}]")
+    stored, pairs = file.stored[ROPE_FACTORS], (rope.width or head_dim) // 2
+    require(stored.shape == (pairs,), f"{ROPE_FACTORS} has the shape {list(stored.shape)}, not [{pairs}]")
     factors = stored.read().float()
-    require((factors.isfinite() & (factors > 0)).all(), f"{FACTORS} must be positive and finite")
+    require((factors.isfinite() & (factors > 0)).all(), f"{ROPE_FACTORS} must be positive and finite")
     noted = file.settings("refzoo.rope.llama3.")
     if noted.values:  # our own files keep the scaling that the factors came from
         scaling = Llama3Scaling(
@@ -150,7 +150,7 @@ def adjacent_order(rows: int, config: Qwen3Config) -> Tensor:
 
 
 def backbone_tensors(file: Gguf, config: Qwen3Config) -> dict[str, Stored]:
-    tensors = {name: tensor for name, tensor in file.stored.items() if name != FACTORS}
+    tensors = {name: tensor for name, tensor in file.stored.items() if name != ROPE_FACTORS}
     for name, tensor in tensors.items():
         whole_heads = tensor.numel and tensor.shape and tensor.shape[0] % config.head_dim == 0  # else reported later
         if config.model_type == "llama" and TURNED.fullmatch(name) and whole_heads and tensor.nbytes:
@@ -178,7 +178,7 @@ def write_backbone(
     }
     metadata = general_keys(export) | {f"{architecture}.{key}": value for key, value in keys.items()}
     if rope.llama3 or rope.factors:
-        tensors = {FACTORS: plain_entry(_factors(rope, config.head_dim))} | tensors
+        tensors = {ROPE_FACTORS: plain_entry(_factors(rope, config.head_dim))} | tensors
     if rope.llama3:
         metadata |= {f"refzoo.rope.llama3.{key}": value for key, value in vars(rope.llama3).items()}
     if config.model_type == "llama":

@@ -1,5 +1,6 @@
 """The command line: a thin layer over the public interface. Nothing here imports torch until a command runs."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -41,6 +42,8 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Windows would use its code page in a pipe
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -23,13 +23,18 @@ Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as trans
 COMMANDS = {"text": "generate", "decision": "decide", "speech": "transcribe"}
 
 
+def task_of(source: str) -> Any:
+    from refzoo.loaders.registry import architecture_of, read_checkpoint
+    from refzoo.loaders.sources import open_source
+
+    return architecture_of(read_checkpoint(open_source(source)).config).task
+
+
 def load_for(
     task: str, source: str, device: str, dtype: str, packed: bool, tokenizer: str | None, cuda_graph: bool = False
 ) -> Any:
     """Refuses a model of another kind before its weights are read."""
-    from refzoo.loaders.registry import architecture_of
-
-    found = architecture_of(refzoo.load_config(source)).task
+    found = task_of(source)
     if found != task:
         raise refzoo.RefzooError(f"{source}: this is a {found} model; use `refzoo {COMMANDS[found]}`")
     return refzoo.load(source, device, dtype, packed, tokenizer=tokenizer, cuda_graph=cuda_graph)

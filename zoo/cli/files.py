@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import DType, Json, Model, Quant, Tokenizer, show
+from .common import DType, Json, Model, Quant, Tokenizer, show, task_of
 
 Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
 
@@ -31,10 +31,9 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Write a model as a GGUF or a hub folder."""
-    from refzoo.loaders.registry import architecture_of
     from refzoo.loaders.saving import check_target
 
-    check_target(out, quant, architecture_of(refzoo.load_config(model)).task)
+    check_target(out, quant, task_of(model))
     path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer).save(out, quant)
     show(as_json, {"path": path}, f"wrote {path}")
 

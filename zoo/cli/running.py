@@ -1,6 +1,7 @@
 """Commands that run a model."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -69,7 +70,11 @@ def generate(
 
 
 def _template_option(text: str) -> tuple[str, Any]:
+    from refzoo.language import Options
+
     name, _, value = text.partition("=")
+    if name in (*vars(Options()), "chat", "messages", "prompt", "self"):
+        raise refzoo.RefzooError(f"--option {text}: {name} is not a template option; see --help for its own flag")
     try:
         return name, json.loads(value)
     except ValueError:
@@ -88,47 +93,42 @@ def decide(
     as_json: Json = False,
 ) -> None:
     """Answer System One requests. JSON Lines in gives JSON Lines out."""
-    from refzoo.ops.errors import blame, require
+    from refzoo.ops.errors import require
     from refzoo.records import read_records
 
     require(str(request_file) == "-" or request_file.exists(), f"{request_file}: no such file")
-    is_lines, records = read_records(request_file)
-    loaded = load_for("decision", model, device, dtype, packed, tokenizer)
-    if is_lines:
-        raise Exit(2 if _decide_lines(loaded, records, request_file) else 0)
-    document = next(records).value
-    with blame(request_file):
-        if isinstance(document, list):
-            response = loaded.system_one_batch(document)
+    unit, records = read_records(request_file)
+    loaded, bad, held = load_for("decision", model, device, dtype, packed, tokenizer), False, []
+    for response in _responses(loaded, records, request_file, unit):
+        bad |= "error" in response
+        if unit == "line":
+            show(True, response)
         else:
-            require(isinstance(document, dict), "a request must be an object with state and questions")
-            response = loaded.system_one(document.get("state"), document.get("questions"))
-    print(to_json(response, None if as_json or not sys.stdout.isatty() else 2))
+            held.append(response)
+    if unit == "item" or (held and not bad):
+        print(to_json(held if unit else held[0], None if as_json or not sys.stdout.isatty() else 2))
+    raise Exit(2 if bad else 0)
 
 
-def _decide_lines(model: Any, records: Iterator[Any], path: Path) -> int:
-    """Prints a response or an error for each line. Gives the number of bad lines."""
+def _responses(model: Any, records: Iterator[Any], path: Path, unit: str) -> Iterator[dict[str, Any]]:
+    """A response or an error for each record."""
     from refzoo.batching import groups
     from refzoo.decision import WINDOW
     from refzoo.loaders.progress import progress
     from refzoo.questions import parse_request
 
-    bad = 0
     for window in groups(progress("Deciding", "requests", records), lambda window: len(window) <= WINDOW):
         errors = {}
-        for line, value in window:
+        for number, value in window:
             try:
                 if isinstance(value, refzoo.RefzooError):
                     raise value
                 parse_request(value)
             except refzoo.RefzooError as error:
-                errors[line] = {"error": f"{path}, line {line}: {error}", "line": line}
-                print(f"error: {errors[line]['error']}", file=sys.stderr)
-        responses = iter(model.system_one_batch([value for line, value in window if line not in errors]))
-        for line, _ in window:
-            show(True, errors.get(line) or next(responses))
-        bad += len(errors)
-    return bad
+                errors[number] = {"error": f"{path}{f', {unit} {number}' * bool(unit)}: {error}", unit: number}
+                print(f"error: {errors[number]['error']}", file=sys.stderr)
+        responses = iter(model.system_one_batch([value for number, value in window if number not in errors]))
+        yield from (errors.get(number) or next(responses) for number, _ in window)
 
 
 def transcribe(
@@ -136,8 +136,8 @@ def transcribe(
     audio: Annotated[list[Path], Argument(help="Audio or video files.")],
     language: Language = "en",
     punctuation: Punctuation = True,
-    form: Annotated[str, Option("--format", help="text, json, srt or vtt.")] = "text",
-    output: Annotated[Path | None, Option("-o", "--output", help="A file; for several recordings, a folder.")] = None,
+    form: Annotated[str | None, Option("--format", help="text, json, srt or vtt. By default, as -o ends.")] = None,
+    output: Annotated[str | None, Option("-o", "--output", help="A file; for several recordings, a folder.")] = None,
     max_new_tokens: Annotated[int | None, Option(help="For each chunk. By default, all there is room for.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Chunks decoded together.")] = 4,
     dither: Dither = True,
@@ -152,15 +152,12 @@ def transcribe(
     from refzoo.loaders.atomic import replacing_file
     from refzoo.ops.errors import require
 
-    form = "json" if as_json and not output else form.lower()
+    by_suffix = {f".{suffix}": name for name, suffix in FORMATS.items()}.get(Path(output or "").suffix.lower(), "text")
+    form = "json" if as_json and not output else (form or by_suffix).lower()
     require(form in FORMATS, f"--format must be one of {', '.join(FORMATS)}, not {form}")
     require(output or len(audio) == 1 or form in ("text", "json"), "subtitles of several recordings need -o FOLDER")
-    into_folder = output and (len(audio) > 1 or output.is_dir())
-    targets = [output / f"{path.stem}.{FORMATS[form]}" if output and into_folder else output for path in audio]
-    require(not output or len(set(targets)) == len(audio), "two recordings have the same name; transcribe them apart")
-    for path, target in zip(audio, targets, strict=True):
-        require(not target or target.resolve() != path.resolve(), f"{path}: -o would overwrite the recording")
-        require(len(audio) > 1 or path.exists(), f"{path}: no such file")
+    require(len(audio) > 1 or audio[0].exists(), f"{audio[0]}: no such file")
+    targets = _targets(audio, output, FORMATS[form]) if output else [None] * len(audio)
     loaded = load_for("speech", model, device, dtype, packed, tokenizer, cuda_graph)
     options = {"language": loaded.language_code(language), "punctuation": punctuation, "dither": dither}
     options |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
@@ -186,6 +183,22 @@ def transcribe(
     if as_json or (form == "json" and not output):
         show(True, documents if len(audio) > 1 else documents[0])
     raise Exit(2 if any("error" in document for document in documents) else 0)
+
+
+def _targets(recordings: list[Path], output: str, suffix: str) -> list[Any]:
+    from refzoo.ops.errors import blame, require
+
+    into_folder = len(recordings) > 1 or output.endswith(("/", os.sep)) or os.path.isdir(output)
+    require(
+        not (into_folder and os.path.isfile(output)),
+        f"{output}: this is a file; -o needs a folder for several recordings",
+    )
+    targets = [Path(output, f"{path.stem}.{suffix}") if into_folder else Path(output) for path in recordings]
+    require(len(set(targets)) == len(targets), "two recordings have the same name; transcribe them apart")
+    for target in filter(Path.is_file, targets):
+        with blame(target), target.open("rb") as file:
+            require(b"\0" not in file.read(4096), "-o would overwrite this, which is not a transcript")
+    return targets
 
 
 def _transcripts(model: Any, paths: list[Path], options: dict[str, Any]) -> Iterator[Any]:

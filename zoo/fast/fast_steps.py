@@ -1,9 +1,7 @@
 """Faster steps for the generation loop. Each gives way to the modules whenever someone watches or changes them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +12,6 @@ from refzoo.ops import KVCache
 from ..extras import has_extra
 from ..steps import CachedStep
 
-# For each model, whether the fused step agreed with the modules, by the code that they had then.
-_agreement: WeakKeyDictionary[nn.Module, dict[object, bool]] = WeakKeyDictionary()
-
 
 def is_watched(modules: Sequence[nn.Module]) -> bool:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
@@ -24,47 +19,55 @@ def is_watched(modules: Sequence[nn.Module]) -> bool:
     return any(m._forward_hooks or m._forward_pre_hooks or m.training or "forward" in m.__dict__ for m in modules)
 
 
+def _parts(modules: Sequence[nn.Module]) -> list[int]:
+    return [id(part) for module in modules for held in (module._parameters, module._modules) for part in held.values()]
+
+
 class FusedStep(CachedStep):
     """On the CPU in float32: each step after the prompt is one call into compiled code."""
 
     _fusion: Any = None
-    _capacity = 0  # of the cache that the fusion points into
+    _made_for: object = None  # the cache's buffers and the model's parts, which the fusion points into
+    _modules: Sequence[nn.Module] = ()
 
     def extend(self, ids: Tensor, cache: KVCache) -> Tensor:
-        if not self._capacity:
-            self._modules = list(self.module.modules())
+        self._modules = self._modules or list(self.module.modules())
         if is_watched(self._modules) or torch.is_autocast_enabled("cpu") or cache.span == cache.capacity:
             return super().extend(ids, cache)
-        if self._capacity != cache.capacity:
-            self._capacity, self._fusion = cache.capacity, self._checked_fusion(ids, cache)
+        if self._made_for != (cache.capacity, _parts(self._modules)):
+            self._modules = list(self.module.modules())
+            self._made_for = cache.capacity, _parts(self._modules)
+            return self._both_ways(ids, cache)
         return self._fusion(ids) if self._fusion else super().extend(ids, cache)
 
-    def _checked_fusion(self, ids: Tensor, cache: KVCache) -> Any:
-        """A fusion cannot know of an edit to a model's code, so each new code is first run both ways."""
+    def _both_ways(self, ids: Tensor, cache: KVCache) -> Tensor:
+        """A fusion cannot know how a researcher has edited the model, so it is kept only if its first step agrees."""
         from .fusing import FUSIONS, Unfusable
 
-        known = _agreement.setdefault(self.module, {})
-        code = tuple(type(module).forward for module in self._modules)
-        with suppress(Unfusable, KeyError, AttributeError):
-            fusion = FUSIONS[self.module.config.model_type](self.module, cache, **self.bound)
-            if code not in known:
-                lengths, results = cache.lengths.tolist(), []
-                for run in (fusion, lambda ids: CachedStep.extend(self, ids, cache)):
-                    results.append(run(ids).double())
-                    cache.rewind(lengths)
-                known[code] = bool((results[0] - results[1]).square().sum() <= 1e-10 * results[1].square().sum())
-            return fusion if known[code] else None
-        return None
+        try:
+            fusion, lengths = (
+                FUSIONS[self.module.config.model_type](self.module, cache, **self.bound),
+                cache.lengths.tolist(),
+            )
+        except (Unfusable, KeyError, AttributeError):
+            self._fusion = None
+            return super().extend(ids, cache)
+        fused = fusion(ids)
+        cache.rewind(lengths)
+        logits = super().extend(ids, cache)
+        agrees = fused.shape == logits.shape and (fused - logits).square().sum() <= 1e-10 * logits.square().sum()
+        self._fusion = fusion if agrees else None
+        return logits
 
 
 class GraphStep(CachedStep):
     """A cache of fixed size, and on CUDA the step as a graph that the host launches several times before it waits."""
 
-    steps_ahead = 8
-
     def __init__(self, module: Any, lengths: Sequence[int], new_tokens: int, **bound: Any) -> None:
         super().__init__(module, lengths, **bound)
         self.new_tokens, self._modules = new_tokens, list(module.modules())
+        self.steps_ahead = 1 if is_watched(self._modules) else 8  # a hook should not see steps past the end token
+        self._weights = [weight.detach() for weight in module.parameters()]  # the graph reads their memory
         self._replay: Callable[[Tensor], Tensor] | None = None
 
     def new_cache(self, batch: int, prompt: int) -> KVCache:
@@ -87,7 +90,7 @@ class GraphStep(CachedStep):
             self.forward(held)
             cache.lengths -= 1
         torch.cuda.current_stream(held.device).wait_stream(side)
-        with torch.cuda.graph(graph, stream=side):
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             logits = self.forward(held)
 
         def replay(ids: Tensor) -> Tensor:

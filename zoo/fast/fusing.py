@@ -65,7 +65,7 @@ class Fusion:
         return y
 
     def norm(self, norm: Any, x: Tensor, name: str = "normed", wait: bool = True) -> Tensor:
-        if type(norm) not in (RMSNorm, nn.LayerNorm):
+        if type(norm) is not (RMSNorm if getattr(norm, "bias", None) is None else nn.LayerNorm):
             raise Unfusable
         y, width, bias = self.buffer(name, x.shape[1]), len(norm.weight), getattr(norm, "bias", None)
         self.program.add(

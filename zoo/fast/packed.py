@@ -14,6 +14,8 @@ from refzoo.ops.norms import at_least_float32
 
 from .matrices import Matrix, matrix_class
 
+READ_ONLY = "packed weights cannot be changed; load the model without packed, or use refzoo.patch"
+
 
 class _Product(torch.autograd.Function):
     """Gradients pass through to x, so adapters train beside packed weights. No dense matrix is kept for it."""
@@ -36,15 +38,27 @@ class Packed(nn.Module):
 
     matrix: Matrix
     weight_shape: torch.Size
-    dtype: torch.dtype
+    like: Tensor  # an empty buffer, which follows module.to(dtype)
     bias: Any
 
     @property
+    @torch.inference_mode()  # so that a write to the copy raises, and does not vanish
     def weight(self) -> Tensor:
-        dense = torch.empty(self.matrix.rows, self.matrix.columns, dtype=self.dtype, device=self.matrix.device)
+        return self.dense()
+
+    def dense(self) -> Tensor:
+        dense = torch.empty(self.matrix.rows, self.matrix.columns, dtype=self.like.dtype, device=self.matrix.device)
         for rows, piece in self.matrix.pieces():
             dense[rows] = piece
         return dense.view(self.weight_shape)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        require(name != "weight", READ_ONLY)
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        require(f"{prefix}weight" not in state, READ_ONLY)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def pieces(self, rows: int) -> Iterator[Tensor]:
         return (piece for _, piece in self.matrix.pieces(rows * self.matrix.columns))
@@ -65,7 +79,7 @@ class Packed(nn.Module):
         return f"{self.matrix.kind} {list(self.weight_shape)}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self.weight
+        destination[f"{prefix}weight"] = self.dense()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
 
@@ -82,7 +96,7 @@ class PackedPointwise(Packed, nn.Conv1d):  # type: ignore[override]
 class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     def forward(self, ids: Tensor) -> Tensor:
         self.check(ids)
-        return self.matrix.look_up(ids.flatten()).view(*ids.shape, self.matrix.columns).to(self.dtype)
+        return self.matrix.look_up(ids.flatten()).view(*ids.shape, self.matrix.columns).to(self.like.dtype)
 
 
 PACKED: dict[type, type[Packed]] = {nn.Linear: PackedLinear, nn.Conv1d: PackedPointwise, nn.Embedding: PackedEmbedding}
@@ -112,6 +126,7 @@ def pack(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, de
             if weight not in matrices:
                 matrices[weight] = matrix_class(weight, device)(weight, device)
                 bar.update(weight.nbytes)
-            layer.matrix, layer.weight_shape, layer.dtype = matrices[weight], layer.weight.shape, dtype
+            layer.matrix, layer.weight_shape = matrices[weight], layer.weight.shape
+            layer.register_buffer("like", torch.empty(0, dtype=dtype, device=device), persistent=False)
             del layer.weight
             layer.__class__ = PACKED[type(layer)]

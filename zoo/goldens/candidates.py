@@ -1,6 +1,8 @@
 """A port's tensors, from whatever it wrote, under the golden's names."""
 
+import os
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -38,6 +40,7 @@ class Candidate:
 def read_candidate(source: Source | Mapping[str, Any], golden: Golden) -> Candidate:
     if isinstance(source, Mapping):
         return Candidate(_from_mapping(source, "question" if golden.about["task"] == "decision" else "step"))
+    require(isinstance(source, str | os.PathLike), f"a candidate is a dict of tensors, or {ACCEPTED}")
     path = Path(source).expanduser()
     with blame(path):
         require(path.exists(), f"no such file or folder; a candidate is {ACCEPTED}")
@@ -47,19 +50,28 @@ def read_candidate(source: Source | Mapping[str, Any], golden: Golden) -> Candid
 def _from_mapping(tensors: Mapping[str, Any], later: str) -> dict[str, Tensor]:
     """Tensors or arrays; or lists of them, one for each call, as `refzoo.capture` gives."""
     found = {}
-    for key, calls in tensors.items():
-        for call, values in enumerate(calls if isinstance(calls, list) else [calls]):
-            values = values[0] if isinstance(values, tuple) else values
+    for key, given in tensors.items():
+        is_calls = isinstance(given, list) and all(
+            isinstance(call, Tensor | np.ndarray | tuple | Mapping) for call in given
+        )
+        for call, values in enumerate(given if is_calls else [given]):
+            if is_calls and isinstance(values, tuple | Mapping):  # a module's several outputs
+                values = next(iter(values.values() if isinstance(values, Mapping) else values))
             prefix = f"{later}.{call - (later == 'step')}." if call else ""
             with blame(key):
-                found[prefix + key] = (
-                    values.detach().cpu() if isinstance(values, Tensor) else _from_array(np.asarray(values))
-                )
+                found[f"{prefix}{key}"] = values.detach().cpu() if isinstance(values, Tensor) else _from_array(values)
     return found
 
 
-def _from_array(values: np.ndarray) -> Tensor:
-    require(values.dtype.kind in "fiub", f"an array of {values.dtype} is not numbers; save it as float32")
+def _from_array(given: Any) -> Tensor:
+    try:
+        values = np.asarray(given)
+    except ValueError:
+        raise RefzooError("its rows differ in length") from None
+    require(
+        values.dtype.kind in "fiub" and values.itemsize <= 8,
+        f"an array of {values.dtype} is not supported; save it as float32",
+    )
     return torch.from_numpy(values.astype(values.dtype.newbyteorder("=")))
 
 
@@ -67,8 +79,8 @@ def _load_numpy(path: Path) -> dict[str, Tensor]:
     try:
         loaded = np.load(path, allow_pickle=False)
         arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        return {key: _from_array(np.asarray(values)) for key, values in arrays.items()}
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        return {key: _from_array(values) for key, values in arrays.items()}
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise RefzooError(f"{path}: not a NumPy file that can be read without unpickling ({error})") from None
 
 

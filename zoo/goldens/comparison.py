@@ -1,6 +1,7 @@
 """Compares a port with a golden, and says where it first goes wrong and why."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,17 +9,17 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.sources import Source
-from refzoo.ops.errors import RefzooError
+from refzoo.ops.errors import RefzooError, require
 
 from ..model import Model
 from .arithmetic import ARITHMETICS, Arithmetic, parse_arithmetic
 from .candidates import Candidate, read_candidate
 from .diagnosis import NO_FIT, Diagnosis, best_cause, layout_causes
 from .golden_file import Golden, read_golden
-from .measures import by_position, limit_of, verdict
+from .measures import limit_of, verdict
 from .replay import Replay
 from .report import Comparison
-from .runs import SAMPLES, split_key
+from .runs import split_key
 
 Lines = list[dict[str, Any]]
 LOGITS = {"text": "lm_head", "speech": "proj_out"}
@@ -37,6 +38,10 @@ def compare(
     tensors = {key: _floating(port.tensors[key]) for key in reference.order if key in port.tensors}
     chosen = stated or port.arithmetic or _stored_arithmetic(tensors)
     notes, loaded = [port.note] * bool(port.note), None
+    if not (stated or port.arithmetic) and len({values.dtype for values in tensors.values()}) > 1:
+        notes.append(
+            f"the candidate mixes dtypes, and is taken to compute in {chosen.name}; --arithmetic overrides that"
+        )
     try:
         loaded = reference.open_model(model, **load_options) if tensors else None
     except RefzooError as error:
@@ -64,7 +69,7 @@ def compare(
         likely_cause=cause,
         tensors=lines,
         not_compared=[key for key in reference.order if key not in compared],
-        not_in_golden=[key for key in port.tensors if key not in tensors and key != SAMPLES],
+        not_in_golden=[key for key in port.tensors if key not in tensors],
         method="replay" if loaded else "end to end",
         arithmetic=chosen.name,
         notes=notes,
@@ -81,12 +86,14 @@ def assert_matches(golden: Source, candidate: Source | Mapping[str, Any], **opti
 
 
 def _floating(values: Tensor) -> Tensor:
-    return values if values.is_floating_point() else values.float()
+    require(not values.is_complex(), "a candidate's tensors must be real numbers")
+    return values if values.is_floating_point() and values.itemsize > 1 else values.float()
 
 
 def _stored_arithmetic(tensors: Mapping[str, Tensor]) -> Arithmetic:
-    dtypes = {values.dtype for values in tensors.values()}
-    return ARITHMETICS["bfloat16" if torch.bfloat16 in dtypes else "float16" if torch.float16 in dtypes else "float32"]
+    """That of most tensors; on a tie, the coarsest."""
+    counts = Counter(torch.float32 if values.dtype == torch.float64 else values.dtype for values in tensors.values())
+    return max((ARITHMETICS[name] for name in ("bfloat16", "float16", "float32")), key=lambda kind: counts[kind.dtype])
 
 
 def _narrower_dtype(values: Tensor) -> str | None:
@@ -130,6 +137,10 @@ def _replayed(
         return lines, Diagnosis(replay, failure).cause()
 
 
+def _logits_before(golden: Golden, step: int) -> str:
+    return (f"step.{step - 1}." if step else "") + LOGITS[golden.about["task"]]
+
+
 def _other_token(
     golden: Golden,
     inputs: dict[str, Any],
@@ -142,10 +153,10 @@ def _other_token(
     if not prefix.startswith("step."):
         return None
     step, tokens = int(prefix.split(".")[1]), list(inputs["token_ids"])
-    before = (f"step.{step - 1}." if step else "") + LOGITS[golden.about["task"]]
+    before = _logits_before(golden, step)
     choice = tokens[step]
     if before in tensors:  # these logits passed, so whatever they prefer is within rounding of the best
-        choice = int(by_position(before, tensors[before].reshape(-1, tensors[before].shape[-1]))[-1].argmax())
+        choice = int(tensors[before].flatten()[-golden.stored[before].shape[-1] :].argmax())
     elif before in golden.stored:
         reach = 2 * math.sqrt(
             _end_to_end_limit(golden, before, arithmetic, torch.float32) * float(golden[before][-1].square().mean())
@@ -172,9 +183,8 @@ def _end_to_end(
     if not (failure := _first_failure(lines)):
         return lines, None
     key = failure["name"]
-    if (other := _other_token(golden, golden.inputs, tensors, failure, arithmetic)) and any(
-        line["name"].endswith(LOGITS[golden.about["task"]]) for line in lines[: lines.index(failure)]
-    ):
+    other = _other_token(golden, golden.inputs, tensors, failure, arithmetic)
+    if other and _logits_before(golden, other[0]) in tensors and not any("fault" in line for line in lines):
         notes.append(
             f"the port chose another token before step {other[0]}, after a near tie, so the comparison ends there"
         )

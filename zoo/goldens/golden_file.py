@@ -68,6 +68,10 @@ def golden(
     for used in (*(tensor.path for tensor in loaded.stored.values()), request, audio):
         same = isinstance(used, str | os.PathLike) and Path(used).resolve() == path.resolve()
         require(not same, f"{path}: the golden would overwrite one of its inputs")
+    beside_weights = loaded.source and path.absolute().is_relative_to(loaded.source) and path.is_file()
+    require(
+        not beside_weights or path.suffix == ".safetensors", f"{path}: the golden would overwrite a file of the model"
+    )
     if isinstance(request, str | os.PathLike):
         inputs["request"] = read_document(Path(request))
     options = {"steps": steps, "chat": chat, "language": language, "punctuation": punctuation, "dither": dither}
@@ -217,5 +221,13 @@ def read_golden(source: Source) -> Golden:
         order = about.texts("order")
         require(all(key in stored for key in order), "a tensor that its metadata lists is missing")
         whole = all(len(about.section("noise").get(name, list)) == len(order) for name in ARITHMETICS)
-        require(whole and about.get("inputs", dict) and about.get("model", dict), "its metadata is damaged")
+        require(whole, "its metadata is damaged")
+        inputs = (
+            ("request", "questions")
+            if about.raw("task") == "decision"
+            else ("prompt_ids", "steps", "token_ids", "leads", "runners_up")
+        )
+        for section, keys in (("model", ("source", "architecture")), ("inputs", inputs)):
+            for key in keys:
+                about.section(section).raw(key)
     return Golden(path, about.values, stored)

@@ -21,6 +21,7 @@ def rearrangements(key: str, given: Tensor, exact: Tensor, head_dim: int | None)
             cause = f"a permuted layout, with each head's channels in {order} order, as RoPE pairing would have them"
             yield cause, views[-1].unflatten(-1, pairs).mT.reshape(exact.shape)
 
+    yield "log-probabilities, in place of logits", exact.log_softmax(-1)
     factor = float((given * exact).sum() / exact.square().sum())
     is_norm = "norm" in key.rpartition(".")[2]
     yield f"a constant factor of {factor:.6g}" + ", as if the norm weight were scaled" * is_norm, exact * factor

@@ -9,7 +9,7 @@ from torch import Tensor
 from .arithmetic import Arithmetic
 
 _POSITIONS_SECOND = re.compile(r"\.probs$|\.conv\.|\.subsampling\.layers\.")  # heads or channels come first
-_ENCODER_LENGTH = re.compile(r"front_end|encoder|decoder\.proj")
+_ENCODER_LENGTH = re.compile(r"front_end|model\.encoder|decoder\.proj|encoder_attn\.([kv]_proj|attend\.probs)")
 
 
 def by_position(key: str, tensor: Tensor) -> Tensor:
@@ -53,17 +53,21 @@ def overlap(key: str, values: Tensor, shape: torch.Size) -> tuple[Tensor, tuple[
     extra = [theirs - ours for theirs, ours in zip(values.shape, shape, strict=True)]
     if key.endswith(".probs") and extra[-1] > 0 and not any(extra[:-1]) and not values[..., shape[-1] :].any():
         return values[..., : shape[-1]], (slice(None),)  # unused cache slots
-    # Ports may carry the padding frame through the encoder: one more frame, and one more offset at each end.
+    if key == "front_end" and extra == [-1, 0]:
+        return values, (slice(-1),)  # without the padding frame
+    # Ports may carry that frame through the encoder: one more state, and one more offset at each end.
     ends = 2 if key.endswith(("encode_positions", "relative_k_proj")) else 1
-    frame_axes = (1, 2) if key.endswith(".probs") else (1,) if _POSITIONS_SECOND.search(key) else (0,)
+    frame_axes = {
+        "encoder_attn.attend.probs": (2,),
+        ".probs": (1, 2),
+        "": (1,) if _POSITIONS_SECOND.search(key) else (0,),
+    }
+    axes = next(axes for ending, axes in frame_axes.items() if key.endswith(ending))
     if not _ENCODER_LENGTH.search(key) or any(
-        more and (abs(more) != ends or axis not in frame_axes) for axis, more in enumerate(extra)
+        more and (more != ends or axis not in axes) for axis, more in enumerate(extra)
     ):
         return None
-    inner = slice(ends - 1, -1)
-    return values[tuple(inner if more > 0 else slice(None) for more in extra)], tuple(
-        inner if more < 0 else slice(None) for more in extra
-    )
+    return values[tuple(slice(ends - 1, -1) if more else slice(None) for more in extra)], (slice(None),)
 
 
 def verdict(key: str, given: Tensor, reference: Tensor, limit: float) -> dict[str, Any]:
@@ -84,4 +88,4 @@ def verdict(key: str, given: Tensor, reference: Tensor, limit: float) -> dict[st
         "channel": int(gaps[worst].argmax()),
         "from_position": int(wrong[0]) + skipped if len(wrong) else None,
     }
-    return line if values.isfinite().all() else line | {"passed": False, "fault": "it holds NaN or infinity"}
+    return line if given.isfinite().all() else line | {"passed": False, "fault": "it holds NaN or infinity"}

@@ -203,6 +203,11 @@ MISTAKES = (
         (1e-5, 1e-6, 1e-4, 1e-3, 1e-2, 1e-8, 1e-12),
         fitted=True,
     ),
+    Mistake(
+        "a norm epsilon added outside the square root",
+        RMSNorm,
+        lambda site, x: site.module.weight * x / (x.square().mean(-1, True).sqrt() + site.module.eps),
+    ),
     Mistake("a norm weight that is left out", NORMS, _with(weight=lambda site: torch.ones_like(site.module.weight))),
     Mistake("a norm weight applied as 1 + w", NORMS, _with(weight=lambda site: site.module.weight + 1)),
     Mistake(

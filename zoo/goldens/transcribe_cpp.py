@@ -96,9 +96,11 @@ def write_dump(golden: Golden, model: object, root: Path) -> None:
         for key, name in names.items():
             if name.startswith("enc.block.") and name not in dumped:
                 continue
-            values = imitated[key].clone()  # transcribe.cpp may have one more frame than the golden
-            ours, region = overlap(key, golden[key], values.shape)  # type: ignore[misc]
-            values[region] = ours.float()
+            values = imitated[key].clone(
+                memory_format=torch.contiguous_format
+            )  # transcribe.cpp may have one more frame than the golden
+            covered, _ = overlap(key, values, golden[key].shape)  # type: ignore[misc]
+            covered.copy_(golden[key])
             gaps, least = (values - imitated[key]).abs(), 1e-6 * float(values.abs().max())
             tolerances[name] = {
                 "max_abs": TOLERANCE_MARGIN * float(gaps.max()) + least,

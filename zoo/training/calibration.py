@@ -1,6 +1,7 @@
 """Temperatures for a decision model, fitted on rows that it was not trained on."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,8 +41,8 @@ def calibrate(
 
 def held_out(job: DecisionTask, data: Data) -> list[DecisionExample]:
     require(job.model.task == "decision", f"temperatures are for decision models, and this is a {job.model.task} model")
-    examples, trained = job.read(data, "evaluate"), set(job.model.metadata.get("trained_rows", ()))
-    seen = [example.place for example in examples if example.labelled.fingerprint in trained]
+    examples = job.read(data, "evaluate")
+    seen = [example.place for example in job.trained_on(examples)]
     cause = f"{len(seen)} of its questions are also training rows ({'; '.join(seen[:LISTED])})"
     require(
         not seen, f"{'the calibration data' if isinstance(data, list) else data}: {cause}; calibrate on held-out rows"
@@ -57,6 +58,10 @@ def fit_temperatures(job: DecisionTask, examples: Sequence[DecisionExample]) -> 
             (logits, logits.new_tensor(example.labelled.target))
         )
     fitted = {kind: _least_log_loss(pairs) for kind, pairs in by_type.items()}
+    for kind, temperature in fitted.items():
+        if not 1.01 * LOWEST < temperature < 0.99 * HIGHEST:
+            cause = "the rows are too few, or the model gets all of them right or is no better than chance"
+            warnings.warn(f"the {kind} temperature ends at its bound, {temperature:.2g}: {cause}", stacklevel=3)
     job.model.module.config = replace(job.model.config, temperatures=job.model.config.temperatures | fitted)
     return fitted
 

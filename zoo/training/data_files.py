@@ -61,11 +61,8 @@ def read_rows(data: Data, columns: Sequence[str]) -> Rows:
     if path.suffix.lower() in TABLE_SUFFIXES:
         with blame(path):
             return Rows(str(path), path.parent, "line", list(_table(list(text_lines(path)), columns)))
-    is_lines, found = read_records(path)
-    records = list(found)
-    if not is_lines and isinstance(records[0].value, list):
-        return Rows(str(path), path.parent, "row", [Record(*pair) for pair in enumerate(records[0].value, 1)])
-    return Rows(str(path), path.parent, "line", records)
+    unit, records = read_records(path)
+    return Rows(str(path), path.parent, unit or "line", list(records))
 
 
 def _names(cells: Sequence[str]) -> list[str]:
@@ -82,7 +79,8 @@ def _header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str]:
                     _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
                 ):
                     return index, delimiter
-    raise RefzooError(f"no header line names the column{'s' * (len(columns) > 1)} {' and '.join(columns)}")
+    cause = f"no header line names the column{'s' * (len(columns) > 1)} {' and '.join(columns)}"
+    raise RefzooError(f"{cause}; a data file is a table with a header, or JSON Lines")
 
 
 def _table(lines: Sequence[str], columns: Sequence[str]) -> Iterator[Record]:
@@ -95,6 +93,11 @@ def _table(lines: Sequence[str], columns: Sequence[str]) -> Iterator[Record]:
     while (number := start + reader.line_num + 1) <= len(lines):
         try:
             cells = [require_utf8(cell).strip() for cell in next(reader)]
+            merged = delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells)
+            require(
+                not merged,
+                "a quote at the start of a text joins it with the next rows; double that quote, and quote the text",
+            )
             if any(cells) and _names(cells) != names:  # joined files repeat the header
                 stray = any(
                     cell for index, cell in enumerate(cells) if index >= len(names) or (index and not names[index])

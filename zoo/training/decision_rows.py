@@ -3,7 +3,11 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+import unicodedata
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +26,29 @@ class Labelled(NamedTuple):
     target: list[float] | None  # in option order; one-hot for a hard label
     teacher: list[float] | None = None
     id: str = ""
+    is_plain: bool = False
+
+    @property
+    def fingerprints(self) -> tuple[str, str]:
+        """Of the state with its question, in whichever order the options stand; and of the state alone."""
+        asked = [self.state, self.question.type, self.question.instructions, self.question.options]
+        return _digest(asked), _digest([self.state])
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same row, in whichever order its options stand."""
-        row = canonical([self.state, self.question.type, self.question.instructions, self.question.options])
-        return hashlib.sha256(row.encode()).hexdigest()[:16]
+        """What training records. A plain row is its text, since its question is only an option of the run."""
+        return self.fingerprints[self.is_plain]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(canonical(value).encode()).hexdigest()[:16]
+
+
+def is_plain(row: Any) -> bool:
+    """Whether it is a text with a label, and not a request or the publisher's row."""
+    return isinstance(row, Mapping) and not (
+        "questions" in row or "task_type" in row or isinstance(row.get("options"), list)
+    )
 
 
 def parse_row(row: Mapping[str, Any], question: Mapping[str, Any] | None, max_options: int) -> Iterator[Labelled]:
@@ -38,12 +59,15 @@ def parse_row(row: Mapping[str, Any], question: Mapping[str, Any] | None, max_op
                 parsed = parse_question(given, max_options)
                 labelled = Labelled(request.state, parsed, _target(given.get("label"), parsed), id=key)
             yield labelled
-    elif "task_type" in row or "options" in row:
+    elif not is_plain(row):
         yield _flat_row(row, max_options)
     else:
-        require("text" in row, "a row needs state and questions; or state, task_type and options; or text and label")
+        require(
+            "text" in row,
+            "there is no text; a row has text and label, or state and questions, or state, task_type and options",
+        )
         parsed = parse_question(question, max_options)
-        yield Labelled(payload_text(row["text"], "text"), parsed, _target(row.get("label"), parsed))
+        yield Labelled(payload_text(row["text"], "text"), parsed, _target(row.get("label"), parsed), is_plain=True)
 
 
 def _flat_row(row: Mapping[str, Any], max_options: int) -> Labelled:
@@ -81,13 +105,20 @@ def _target(label: Any, question: Question) -> list[float] | None:
     return [float(option == key) for option in question.options]
 
 
-def _option_key(label: Any, question: Question) -> str:
+def _spelling(label: Any) -> str:
+    """Without what typing and spreadsheets change: case, width, a full stop at the end, or the .0 of a whole number."""
+    return re.sub(r"(?<=\d)\.0+$|(?<=.)\.$", "", unicodedata.normalize("NFKC", str(label)).strip().casefold())
+
+
+def _matches(label: Any, question: Question) -> list[str]:
     if isinstance(label, str) and label in question.options:
-        return label
-    spelt = str(boolean(label) if question.type == "noul" else label).strip().casefold()
-    if question.type != "choice":
-        spelt = spelt.removesuffix(".0")
-    matches = [key for key in question.options if key.strip().casefold() == spelt]
+        return [label]
+    spelt = _spelling(boolean(_spelling(label)) if question.type == "noul" else label)
+    return [key for key in question.options if _spelling(key) == spelt]
+
+
+def _option_key(label: Any, question: Question) -> str:
+    matches = _matches(label, question)
     if len(matches) != 1:
         raise RefzooError(
             f"the label {label!r} is not one of the {question.type}'s options: {', '.join(question.options)}"
@@ -104,29 +135,47 @@ def _distribution(given: Any, question: Question) -> list[float]:
     return [shares.get(key, 0.0) / total for key in question.options]
 
 
-def table_question(given: Any, labels: Iterable[Any], trained: str | None) -> dict[str, Any]:
+def table_question(given: Any, labels: Iterable[Any], trained: str | None, training: bool) -> dict[str, Any]:
     """The question for rows of text and label. `given` is a question, its JSON or its file, or only its instructions.
 
-    Options that are not given are those of the question that the model was `trained` on, or else the labels.
+    Options that are not given are those that the model was `trained` on. They come from the labels where
+    there are none such, or where the labels have others and the model is to learn them or is asked something else.
     """
     known = parse_json(trained) if trained else {}
     require(given or known, "rows of text and label need a question; give --question 'What is this about?'")
     with blame("the question"):
-        if isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith(".json")):
-            given = read_document(Path(given))
-        elif isinstance(given, str):
-            given = parse_json(given) if given.lstrip().startswith("{") else {"instructions": given}
-        require(
-            isinstance(given or known, Mapping), "it must be a text, or an object with type, instructions and criteria"
-        )
-        question = dict(given or known)
-        if question.items() <= known.items():
-            question = known
-        spellings = {text.casefold(): text for text in sorted(str(label).strip() for label in labels)}
-        question.setdefault(
-            "type", "noul" if "criteria" not in question and None not in map(boolean, spellings) else "choice"
-        )
-        if question["type"] == "choice":
-            question.setdefault("criteria", {spellings[key]: None for key in sorted(spellings)})
+        question = _read_question(given) if given else {"instructions": known["instructions"]}
+        names = [str(name).strip() for label in labels for name in (label if isinstance(label, Mapping) else [label])]
+        if known and "criteria" not in question and question.get("type", known["type"]) == known["type"]:
+            fits = all(_matches(name, parse_question(known)) for name in set(names))
+            if fits or (not training and question.get("instructions") == known["instructions"]):
+                question = known | question
+        if "criteria" not in question and question.get("type", "choice") == "choice":
+            require(names, "there are no labels to take its options from; give it as JSON, with criteria")
+            yes_or_no = "type" not in question and all(boolean(_spelling(name)) is not None for name in names)
+            question |= {"type": "noul"} if yes_or_no else {"criteria": _options(names)}
+        question.setdefault("type", "choice")
         parse_question(question)
     return question
+
+
+def _read_question(given: Any) -> dict[str, Any]:
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith(".json")):
+        given = read_document(Path(given))
+    elif isinstance(given, str):
+        given = parse_json(given) if given.lstrip().startswith("{") else {"instructions": given}
+    require(isinstance(given, Mapping), "it must be a text, or an object with type, instructions and criteria")
+    return dict(given)
+
+
+def _options(labels: Sequence[str]) -> dict[str, None]:
+    """One for each label, however it is typed, under its commonest spelling."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for label in sorted(labels, reverse=True):
+        spellings[_spelling(label)][label] += 1
+    counts = {spellings[key].most_common(1)[0][0]: spellings[key].total() for key in sorted(spellings)}
+    if (rare := [label for label, count in counts.items() if count == 1]) and len(rare) < len(counts):
+        warnings.warn(
+            f"these labels occur once, and become options; check for typos: {', '.join(rare[:20])}", stacklevel=2
+        )
+    return dict.fromkeys(counts)

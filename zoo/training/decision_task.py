@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ..branches import BATCH_TOKENS, option_logits
 from ..decision import WINDOW
 from ..questions import Row, check_length
 from .data_files import Data, read_rows
-from .decision_rows import Labelled, parse_row, table_question
+from .decision_rows import Labelled, is_plain, parse_row, table_question
 from .losses import decision_loss
 from .metrics import Judged, decision_metrics
 from .task import Batch, Task
@@ -50,15 +51,22 @@ class DecisionTask(Task):
 
     def __init__(self, model: Any, question: Any = None, brier: float = 0.5, kl: float = 1.0) -> None:
         super().__init__(model)
+        for name, weight in (("brier", brier), ("kl", kl)):
+            require(
+                isinstance(weight, Real) and 0 <= weight < 1e6, f"{name} must be a number of 0 or more, not {weight!r}"
+            )
         self.question, self.brier, self.kl = question, brier, kl
         self._table_question: dict[str, Any] | None = None
 
     def read(self, data: Data, purpose: str = "train") -> list[DecisionExample]:
         rows = read_rows(data, ("text",) if purpose == "run" else ("text", "label"))
-        plain = [row for _, row in rows.records if isinstance(row, Mapping) and "text" in row and "state" not in row]
+        plain = [row for _, row in rows.records if is_plain(row) and "text" in row]
         if plain and not self._table_question:
-            labels = [row["label"] for row in plain if isinstance(row.get("label"), str | int)]
-            self._table_question = table_question(self.question, labels, self.model.metadata.get("trained_question"))
+            labels, trained = (
+                [row["label"] for row in plain if row.get("label") is not None],
+                self.model.metadata.get("trained_question"),
+            )
+            self._table_question = table_question(self.question, labels, trained, training=purpose == "train")
 
         def examples(row: Mapping[str, Any], place: str) -> Iterator[DecisionExample]:
             split = row.get("split", "train")
@@ -150,6 +158,13 @@ class DecisionTask(Task):
             by_type[question.type].append(Judged(list(question.options), target, log_p, other.flip(0)))
         overall = decision_metrics([judged for group in by_type.values() for judged in group])
         return overall | {"by_type": {kind: decision_metrics(group) for kind, group in by_type.items() if group}}
+
+    def asked(self) -> dict[str, Any]:
+        return {"question": self._table_question} if self._table_question else {}
+
+    def trained_on(self, examples: Sequence[DecisionExample]) -> list[DecisionExample]:
+        trained = set(self.model.metadata.get("trained_rows", ()))
+        return [example for example in examples if trained.intersection(example.labelled.fingerprints)]
 
     def notes(self, examples: Sequence[DecisionExample]) -> dict[str, Any]:
         rows = {example.labelled.fingerprint for example in examples} | set(self.model.metadata.get("trained_rows", ()))

@@ -27,6 +27,10 @@ class Figures(Report):
         plain = {key: value for key, value in self.items() if key not in ("by_type", "reliability", "changes")}
         if isinstance(export := plain.get("export"), dict):
             plain["export"] = {key: value for key, value in export.items() if key != "changes"}
+        if question := plain.get("question"):
+            plain["question"] = (
+                f"{as_text(question['instructions'])} ({as_text(list(question.get('criteria') or [question['type']]))})"
+            )
         columns = self.get("by_type", {}) if len(self.get("by_type", ())) > 1 else {}
         header = ("", "all", *columns) if columns else ()
         rows: list[Sequence[Any]] = [
@@ -41,7 +45,11 @@ class Figures(Report):
         return "\n\n".join(text_table([header] * bool(header) + rows) for header, rows in self._tables())
 
     def __repr__(self) -> str:
-        figures = ", ".join(f"{key}={as_text(value)}" for key, value in self.items() if isinstance(value, float | int))
+        figures = ", ".join(
+            f"{key}={as_text(value)}"
+            for key, value in self.items()
+            if isinstance(value, float | int) or key == "temperatures"
+        )
         return f"Figures({shorten(figures, 160)})"
 
     def _html(self) -> str:
@@ -52,11 +60,9 @@ def evaluate(model: Model | Source, data: Data, question: Any = None, **load_opt
     """`accuracy` and more for decisions, `wer` and `cer` for speech, `perplexity` for text."""
     job = training_task(as_model(model, **load_options), question=question)
     examples = job.read(data, "evaluate")
-    if trained := set(job.model.metadata.get("trained_rows", ())):
-        seen = sum(example.labelled.fingerprint in trained for example in examples)
-        if seen:
-            warnings.warn(f"the model was trained on {seen} of these {len(examples)} questions", stacklevel=2)
-    return Figures(task=job.model.task, **job.measure(examples))
+    if seen := job.trained_on(examples):
+        warnings.warn(f"the model was trained on {len(seen)} of these {len(examples)} questions", stacklevel=2)
+    return Figures(task=job.model.task, **job.asked(), **job.measure(examples))
 
 
 def drift(

@@ -60,6 +60,10 @@ def finetune(
         f"unknown setting {', '.join(settings.keys() - names)}; there are {', '.join(names)}",
     )
     recipe = Recipe(str(method).lower(), **{name: value for name, value in settings.items() if value is not None})
+    require(
+        device is None or not parse_device(device).index,
+        "accelerate chooses the GPU; select one with CUDA_VISIBLE_DEVICES",
+    )
     if device is None and (packed or isinstance(model, Model)):
         device = model.device if isinstance(model, Model) else "cpu"
     with (
@@ -88,9 +92,9 @@ def finetune(
         trainer.adamw.state.clear()  # makes room to load the export
         epochs = [fmean(line["loss"] for line in trainer.log if line["epoch"] == epoch) for epoch in (1, recipe.epochs)]
         result = Figures(
-            output=str(path), task=trained.task, method=recipe.method, rows=len(examples), steps=trainer.steps
+            output=str(path), task=trained.task, method=recipe.method, examples=len(examples), steps=trainer.steps
         )
-        result |= {
+        result |= job.asked() | {
             "resumed_at": trainer.resumed_at,
             "first_epoch_loss": epochs[0],
             "last_epoch_loss": epochs[1],

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from refzoo.loaders.progress import progress
-from refzoo.ops.errors import RefzooError, blame
+from refzoo.ops.errors import RefzooError, blame, require
 
 from ..batching import groups
 from ..branches import BATCH_TOKENS
@@ -30,11 +30,11 @@ def accelerated(recipe: Recipe, device: str | None) -> Iterator[Any]:
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState, is_initialized
 
+    on_cpu = device == "cpu" or not torch.cuda.is_available()
+    require(not on_cpu or recipe.mixed_precision != "fp16", "mixed precision in fp16 needs a GPU; use bf16")
     ours = not is_initialized()
     try:
-        accelerator = Accelerator(
-            cpu=device == "cpu" or not torch.cuda.is_available(), mixed_precision=recipe.mixed_precision
-        )
+        accelerator = Accelerator(cpu=on_cpu, mixed_precision=recipe.mixed_precision)
     except ValueError as error:
         raise RefzooError(f"accelerate cannot train with these settings: {error}") from None
     try:
@@ -108,12 +108,7 @@ class Trainer:
                 )
                 if main and due and step > self.resumed_at:
                     started = time.monotonic()
-                    save_checkpoint(
-                        checkpoint,
-                        self.weights,
-                        self.adamw,
-                        {"log": self.log, "scaler": scaler and scaler.state_dict()},
-                    )
+                    self.save(checkpoint)
                     next_save = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
                 for group in self.adamw.param_groups:
                     group["lr"] = group["peak"] * schedule(step, self.steps)
@@ -132,6 +127,14 @@ class Trainer:
                 self._write_log(log_file, self.log[-1:], "a")
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
         self.objective.eval()
+        if main and all(weight.isfinite().all() for weight in self.weights.values()):
+            self.save(checkpoint)  # so that an export that fails loses no step
+
+    def save(self, checkpoint: Path) -> None:
+        scaler = self.accelerator.scaler
+        save_checkpoint(
+            checkpoint, self.weights, self.adamw, {"log": self.log, "scaler": scaler and scaler.state_dict()}
+        )
 
     def gradients(self, step: int) -> float:
         """Accumulates the gradient of the step's mean loss, however its rows are spread over processes and parts."""

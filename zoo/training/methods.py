@@ -18,8 +18,6 @@ from ..decision import DecisionModel
 from ..hooks import Patterns, callable_modules, is_block, overriding, select
 from ..model import Model
 
-LORA_DROPOUT = 0.05
-
 
 def working_copy(model: Model) -> Any:
     """A model of its own, so that the caller's stays as it is. It shares the weights until `make_trainable`."""
@@ -50,9 +48,7 @@ def make_trainable(
 
         modules = callable_modules(module)
         linear = [path for path in modules if isinstance(modules[path], nn.Linear) and ".layers." in path]
-        adapters = LoraConfig(
-            r=rank, lora_alpha=2 * rank, lora_dropout=LORA_DROPOUT, target_modules=select(linear, targets or "**")
-        )
+        adapters = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=select(linear, targets or "**"))
         inject_adapter_in_model(adapters, module)
     kept = select(callable_modules(module), frozen) if frozen else []
     for name, weight in module.named_parameters():

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from refzoo.ops.errors import require
+
 BINS = 10
 
 
@@ -19,8 +21,12 @@ class Judged(NamedTuple):
 
 
 def decision_metrics(questions: Sequence[Judged]) -> dict[str, Any]:
-    gold = [question.keys[int(question.target.argmax())] for question in questions]
-    said = [question.keys[int(question.log_p.argmax())] for question in questions]
+    answers = [int(question.log_p.argmax()) for question in questions]
+    said = [question.keys[answer] for question, answer in zip(questions, answers, strict=True)]
+    gold = [  # where a soft label ties, each of its best options is right
+        question.keys[answer if question.target[answer] == question.target.max() else int(question.target.argmax())]
+        for question, answer in zip(questions, answers, strict=True)
+    ]
     hits = Counter(key for key, answer in zip(gold, said, strict=True) if key == answer)
     mentions = Counter(gold + said)
 
@@ -51,18 +57,15 @@ def decision_metrics(questions: Sequence[Judged]) -> dict[str, Any]:
 
 
 def normalised(text: str) -> str:
-    """Without case or punctuation."""
-    letters = (
-        char
-        for char in unicodedata.normalize("NFKC", text).casefold()
-        if not unicodedata.category(char).startswith("P")
-    )
-    return " ".join("".join(letters).split())
+    """In lower case, with apostrophes dropped and other punctuation as a space."""
+    folded = unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace("’", "")
+    return " ".join("".join(" " if unicodedata.category(char).startswith("P") else char for char in folded).split())
 
 
 def error_rates(references: list[str], transcripts: list[str]) -> dict[str, float]:
     import jiwer
 
     plain = [normalised(text) for text in references], [normalised(text) for text in transcripts]
+    require(any(plain[0]), "the references have no words, so there is no error rate")
     exact = {"exact_wer": jiwer.wer(references, transcripts), "exact_cer": jiwer.cer(references, transcripts)}
     return {"wer": jiwer.wer(*plain), "cer": jiwer.cer(*plain)} | exact

@@ -39,6 +39,14 @@ class Task:
     def measure(self, examples: Sequence[Any]) -> dict[str, Any]:
         raise NotImplementedError
 
+    def asked(self) -> dict[str, Any]:
+        """What was assumed in reading the rows, for the result to show."""
+        return {}
+
+    def trained_on(self, examples: Sequence[Any]) -> list[Any]:
+        """Those that the model's metadata says it was trained on."""
+        return []
+
     def notes(self, examples: Sequence[Any]) -> dict[str, Any]:
         """What a checkpoint trained on these should remember, as metadata."""
         return {}

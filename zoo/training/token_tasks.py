@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.progress import progress
+from refzoo.loaders.tokenizer import CHAT_ROLES
 from refzoo.ops.errors import require
 
 from ..audio import chunks, read_audio
@@ -42,7 +44,7 @@ class TokenExample:
 
     @property
     def identity(self) -> object:
-        return self.ids, self.labels, self.size
+        return self.ids, self.labels
 
     def change(self, index: int, before: int, after: int) -> dict[str, Any]:
         return {"place": f"{self.place}, scored token {index}", "before": before, "after": after}
@@ -101,11 +103,22 @@ class TextTask(TokenTask):
 
     def _chat(self, row: Mapping[str, Any]) -> list[tuple[list[int], list[int]]]:
         """Each reply follows the prompt that `chat` would give. Turns share a sequence if the template lets them."""
-        tokenizer, messages, options = self.model.tokenizer, row["messages"], {"tools": row.get("tools")}
-        tokenizer.chat_prompt(messages, **options)  # checks them
+        tokenizer, options = self.model.tokenizer, {key: row[key] for key in ("tools", "enable_thinking") if key in row}
+        listed = isinstance(row["messages"], list) and all(isinstance(message, Mapping) for message in row["messages"])
+        require(listed, "messages must be a list of objects")
+        messages = [{**message, "role": str(message.get("role")).strip().lower()} for message in row["messages"]]
+        for message in messages:
+            require(
+                message["role"] in CHAT_ROLES, f"the role {message['role']!r} is not one of {', '.join(CHAT_ROLES)}"
+            )
+        tokenizer.chat_prompt(messages, **options)  # checks their contents
         require(tokenizer.end_ids, "the checkpoint names no end token, so a reply cannot be ended")
         sequences: list[tuple[list[int], list[int]]] = []
-        for turn in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
+        for turn in (
+            index
+            for index, message in enumerate(messages)
+            if index and message["role"] == "assistant" and message.get("weight") != 0
+        ):
             prompt = tokenizer.chat_prompt(messages[:turn], **options)
             whole = tokenizer.chat_prompt(messages[: turn + 1], add_generation_prompt=False, **options)
             given = tokenizer.encode(prompt, False)
@@ -131,6 +144,7 @@ class TextTask(TokenTask):
 class SpeechExample(TokenExample):
     audio: Any  # read again for each batch, so that a data set need not fit in memory
     samples: int
+    checksum: int
     text: str
     language: str
     punctuation: bool
@@ -138,6 +152,10 @@ class SpeechExample(TokenExample):
     @property
     def size(self) -> int:
         return len(self.ids) + self.samples // SAMPLES_PER_STATE
+
+    @property
+    def identity(self) -> object:
+        return self.ids, self.checksum
 
 
 class SpeechTask(TokenTask):
@@ -151,7 +169,10 @@ class SpeechTask(TokenTask):
             require(audio is not None and isinstance(text, str), "a row needs audio and text")
             require(punctuation is not None, f"punctuation must be true or false, not {row.get('punctuation')!r}")
             audio = rows.folder / os.path.expanduser(audio) if isinstance(audio, str | os.PathLike) else audio
-            language, lengths = model.language_code(row.get("language", "en")), [len(part) for _, part in chunks(audio)]
+            language = model.language_code(row.get("language", "en"))
+            lengths, checksums = zip(
+                *((len(part), zlib.crc32(part.tobytes())) for _, part in chunks(audio)), strict=True
+            )
             prompt = model.prompt_ids(language, punctuation)
             reply = [*model.tokenizer.encode(row["text"].strip(), False), model.end_ids[0]]
             if purpose != "evaluate":
@@ -160,7 +181,15 @@ class SpeechTask(TokenTask):
                 require(len(reply) <= room, f"the text has {len(reply)} tokens, and the decoder has room for {room}")
             labels = [IGNORED] * len(prompt) + reply
             yield SpeechExample(
-                place, prompt + reply, labels, audio, sum(lengths), row["text"], language, bool(punctuation)
+                place,
+                prompt + reply,
+                labels,
+                audio,
+                sum(lengths),
+                sum(checksums),
+                row["text"],
+                language,
+                bool(punctuation),
             )
 
         return rows.parse(examples)
