@@ -18,6 +18,7 @@ matplotlib.use("Agg")
 HOSTILE = '"><script>$\\frac$'
 
 
+@pytest.mark.filterwarnings("ignore:.*ends at its bound")
 def test_users_text_is_escaped_and_reprs_are_short(tmp_path):
     model = tiny_model("decision2")
     model.metadata["name"] = HOSTILE

@@ -135,6 +135,7 @@ def test_the_temperature_with_the_least_log_loss():
     assert _least_log_loss([(row, (row / 2.5).softmax(0)) for row in logits]) == pytest.approx(2.5)
 
 
+@pytest.mark.filterwarnings("ignore:.*ends at its bound")
 def test_calibration_refuses_trained_rows_and_lowers_the_loss(tiny, tmp_path, cli):
     with warnings.catch_warnings(action="ignore"):
         trained = refzoo.finetune(tiny("decision2"), DECISIONS[:2], tmp_path / "trained.gguf", "head").output

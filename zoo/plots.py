@@ -152,11 +152,11 @@ def cross_attention(
         ids = model.transcribe(samples, **options).token_ids
     probs, which = _heads(torch.stack([call[0, :, -1] for call in seen[path][: len(ids)]], 1), head)
     ax, extent = _axes(ax, 9, 1.2 + 0.17 * len(ids)), (0, probs.shape[1] * 8 * HOP / SAMPLE_RATE, len(ids) - 0.5, -0.5)
-    ax.imshow(
-        probs / probs.max(1, keepdims=True), cmap="Blues", aspect="auto", extent=extent, vmin=0, interpolation="none"
-    )
+    top = max(probs.max(), 4 / probs.shape[1])  # so that even attention looks faint
+    image = ax.imshow(probs, cmap="Blues", aspect="auto", extent=extent, vmin=0, vmax=top, interpolation="none")
+    ax.figure.colorbar(image, ax=ax, label="probability", location="top", shrink=0.4, aspect=30)
     _label(ax.yaxis, model.tokenizer.pieces(ids), size=8)
-    ax.set(title=f"Cross-attention, layer {layer}, {which}; each row scaled to its peak", xlabel="seconds")
+    ax.set(title=f"Cross-attention, layer {layer}, {which}", xlabel="seconds")
     ax.set_xlim(0, len(samples) / SAMPLE_RATE)
     return ax
 

@@ -56,7 +56,7 @@ class Packed(nn.Module):
         require(name != "weight", READ_ONLY)
         super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         require(f"{prefix}weight" not in state, READ_ONLY)
         super()._load_from_state_dict(state, prefix, *rest)
 

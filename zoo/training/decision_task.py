@@ -41,10 +41,6 @@ class DecisionExample:
     def identity(self) -> object:
         return self.row, self.labelled.target, self.labelled.teacher
 
-    def change(self, index: int, before: int, after: int) -> dict[str, Any]:
-        keys = list(self.labelled.question.options)
-        return {"place": self.place, "before": keys[before], "after": keys[after]}
-
 
 class DecisionTask(Task):
     """`question` is for rows of text and label. `brier` and `kl` weigh the loss's terms."""
@@ -158,6 +154,10 @@ class DecisionTask(Task):
             by_type[question.type].append(Judged(list(question.options), target, log_p, other.flip(0)))
         overall = decision_metrics([judged for group in by_type.values() for judged in group])
         return overall | {"by_type": {kind: decision_metrics(group) for kind, group in by_type.items() if group}}
+
+    def change(self, example: DecisionExample, index: int, before: int, after: int) -> dict[str, Any]:
+        keys = list(example.labelled.question.options)
+        return {"place": example.place, "before": keys[before], "after": keys[after]}
 
     def asked(self) -> dict[str, Any]:
         return {"question": self._table_question} if self._table_question else {}

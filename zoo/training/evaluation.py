@@ -14,6 +14,7 @@ from ..display import Report, as_text, join, shorten, table, text_table
 from ..loading import as_model
 from ..model import Model
 from .data_files import Data
+from .task import Task
 from .tasks import training_task
 
 SHOWN = 20  # changed answers in a table; the dict has them all
@@ -75,10 +76,14 @@ def drift(
     same_tokens = [example.identity for example in examples] == [example.identity for example in others]
     require(same_tokens, "the two models tokenize these rows differently, so they are not files of one model")
     bar = progress("Comparing", "rows", examples)
-    return Figures(differences(examples, map(jobs[0].probabilities, bar), map(jobs[1].probabilities, examples)))
+    return Figures(
+        differences(jobs[0], examples, map(jobs[0].probabilities, bar), map(jobs[1].probabilities, examples))
+    )
 
 
-def differences(examples: Sequence[Any], firsts: Iterable[Tensor], seconds: Iterable[Tensor]) -> dict[str, Any]:
+def differences(
+    job: Task, examples: Sequence[Any], firsts: Iterable[Tensor], seconds: Iterable[Tensor]
+) -> dict[str, Any]:
     """An answer is a question's likeliest option, or the likeliest token at a scored place."""
     largest, changes = 0.0, []
     for example, first, second in zip(examples, firsts, seconds, strict=True):
@@ -87,7 +92,7 @@ def differences(examples: Sequence[Any], firsts: Iterable[Tensor], seconds: Iter
         for index, (before, after) in enumerate(
             zip(first.argmax(-1).tolist(), second.argmax(-1).tolist(), strict=True)
         ):
-            changes += [example.change(index, before, after)] * (before != after)
+            changes += [job.change(example, index, before, after)] if before != after else []
     answers = sum(example.weight for example in examples)
     return {
         "answers": answers,

@@ -179,4 +179,4 @@ def _export(job: Any, examples: Sequence[Any], path: Path, quant: str | None) ->
         detach_adapters(model.module),
     )
     exported = training_task(load(path, model.device, packed=model.packed))
-    return differences(probes, before, map(exported.probabilities, probes))
+    return differences(job, probes, before, map(exported.probabilities, probes))

@@ -14,7 +14,7 @@ class Task:
     """`read` checks a data file and gives examples, `batch` pads some of them, and `loss` is their mean loss.
 
     An example has `place`, for messages; `size`, about its tokens; `weight`, the terms it adds to the mean;
-    `identity`, all that it teaches; and `change`, which describes a changed answer.
+    and `identity`, all that it teaches.
     """
 
     frozen: ClassVar[tuple[str, ...]] = ()  # patterns of modules that are never trained
@@ -37,6 +37,10 @@ class Task:
         raise NotImplementedError
 
     def measure(self, examples: Sequence[Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def change(self, example: Any, index: int, before: int, after: int) -> dict[str, Any]:
+        """Describes an answer that differs between two models."""
         raise NotImplementedError
 
     def asked(self) -> dict[str, Any]:

@@ -46,9 +46,6 @@ class TokenExample:
     def identity(self) -> object:
         return self.ids, self.labels
 
-    def change(self, index: int, before: int, after: int) -> dict[str, Any]:
-        return {"place": f"{self.place}, scored token {index}", "before": before, "after": after}
-
 
 class TokenTask(Task):
     def batch(self, examples: Sequence[Any]) -> Batch:
@@ -75,6 +72,10 @@ class TokenTask(Task):
             logits = module(ids, cache=cache, keep=keep, **bound)[0]
             require(logits.isfinite().all(), f"{example.place}: the model's logits are not finite")
             yield logits.float().log_softmax(-1), labels[keep[0]]
+
+    def change(self, example: TokenExample, index: int, before: int, after: int) -> dict[str, Any]:
+        (was,), (now,) = (self.model.tokenizer.pieces([token]) for token in (before, after))
+        return {"place": f"{example.place}, scored token {index}", "before": was, "after": now}
 
     def probabilities(self, example: TokenExample) -> Tensor:
         return torch.cat([log_p.exp().cpu() for log_p, _ in self.scored(example)])
