@@ -239,11 +239,10 @@ def calibration(evaluation: Mapping[str, Any], label: str = "", ax: Axes = None)
     ax, bins = _axes(ax, 5, 4.5), evaluation["reliability"]
     x, y, counts = (np.array([held[key] for held in bins]) for key in ("probability", "accuracy", "questions"))
     ax.axline((0, 0), (1, 1), color="grey", linewidth=0.8, linestyle="--")
-    (line,) = ax.plot(
-        x, y, linewidth=1, label=f"{label} (calibration error {evaluation['calibration_error']:.3f})".strip()
-    )
-    ax.scatter(x, y, 10 + 300 * counts / counts.sum(), line.get_color(), alpha=0.6)
+    label = f"{label} (calibration error {evaluation['calibration_error']:.3f})".strip()
+    ax.scatter(x, y, 10 + 300 * counts / counts.sum(), alpha=0.6, label=label)
     ax.set(title="Calibration", xlabel="top probability", ylabel="accuracy", xlim=(0, 1.05), ylim=(-0.05, 1.05))
-    for text in ax.legend(loc="upper left", fontsize="small").get_texts():
+    legend = ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), fontsize="small", markerscale=0.5)
+    for text in legend.get_texts():
         text.set_parse_math(False)
     return ax

@@ -154,7 +154,8 @@ def _fingerprint(model: Model, examples: Sequence[Any], recipe: Recipe, *loss_we
 
 def _run_files(output: Path, fingerprint: str) -> tuple[Path, Path]:
     """The checkpoint and the log, beside the output."""
-    output = output.resolve()
+    if output.name in ("", ".."):  # "." has no name to build on
+        output = output.resolve()
     with blame(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     checkpoint = output.with_name(f"{output.name}.checkpoint-{fingerprint}.safetensors")
