@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -216,13 +217,22 @@ PARTS = {
     for part in (dense, packed, prefill, decisions, speech, speech_decoder, training, cuda, load, scaling)
 }
 
+
+def run_part(name):
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    PARTS[name]()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"by default all of {', '.join(PARTS)}")
-    warnings.simplefilter("ignore")
-    transformers.logging.disable_progress_bar()
-    chosen = [PARTS[name] for name in parser.parse_args().parts]
+    chosen = parser.parse_args().parts
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
     print(f"{torch.get_num_threads()} threads\n")
-    print("| Work | Ours | Peer | Ratio (range) | Of bandwidth |\n|---|---|---|---|---|")
-    for part in chosen:
-        part()
+    print("| Work | Ours | Peer | Ratio (range) | Of bandwidth |\n|---|---|---|---|---|", flush=True)
+    # A process for each part, so that its models and its peers' threads are gone before the next.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for name in chosen:
+            pool.submit(run_part, name).result()
