@@ -4,6 +4,8 @@ import statistics
 import time
 from functools import cache
 
+import numba
+import numpy as np
 import torch
 
 ROUNDS = 5
@@ -22,12 +24,24 @@ def interleaved(runs, rounds=ROUNDS, warm_up=True):
 
 @cache
 def _memory():
-    return torch.ones(2**28)
+    return np.ones((2**12, 4, 2**14), np.float32)  # NumPy asks for huge pages, which read fastest
+
+
+@numba.njit(parallel=True, fastmath=True)
+def _total(blocks):
+    total = numba.float32(0)
+    for index in numba.prange(len(blocks)):
+        block, part = blocks[index], numba.float32(0)
+        for column in range(block.shape[1]):
+            part += block[0, column] + block[1, column] + block[2, column] + block[3, column]
+        total += part
+    return total
 
 
 def read_memory():
-    """Reads 1 GB, eight streams a thread, which is the fastest way found. It takes its turn beside the decoders."""
-    _memory().view(-1, 8, 2**14).sum(1)
+    """Reads 1 GB, four streams a thread, and allocates nothing. It takes its turn beside the decoders."""
+    numba.set_num_threads(torch.get_num_threads())
+    _total(_memory())
 
 
 def report(work, seconds, ours, peer, count=None, unit="tokens", nbytes=None):

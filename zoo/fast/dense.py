@@ -1,5 +1,7 @@
 """A linear layer that reaches the memory's bandwidth on a single row, with PyTorch alone."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -19,10 +21,10 @@ class Linear(nn.Linear):
             and weight.numel() >= SMALL
             and weight.is_contiguous()
         ):
-            parts = weight.shape[0] & -weight.shape[0]  # the largest power of two that divides the rows
-            y = torch.bmm(
-                weight.view(min(parts, 32), -1, columns), x.reshape(1, columns, 1).expand(min(parts, 32), -1, -1)
-            )
+            rows, threads = len(weight), torch.get_num_threads()
+            parts = math.gcd(rows, 32) if rows % threads else threads
+            # A transposed row, not a reshaped one: its strides choose a BLAS routine that is three times as fast.
+            y = torch.bmm(weight.view(parts, -1, columns), x.reshape(1, columns).T.expand(parts, -1, -1))
             y = y.view(*x.shape[:-1], -1)
             return y if self.bias is None else y + self.bias
         return F.linear(x, weight, self.bias)
