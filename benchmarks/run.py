@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import gguf
 import torch
@@ -202,14 +203,16 @@ def load():
 def scaling():
     print("\n| Ten times the work, on a tiny model | Time | Peak memory added |\n|---|---|---|")
     for kind, size, unit in (
-        ("audio", 12, "minutes of audio"),
+        ("audio", 30, "minutes of audio"),
         ("requests", 300, "requests"),
         ("prompts", 300, "prompts"),
     ):
         with tempfile.TemporaryDirectory() as scratch:
-            small, large = (measure("workload", kind, count, scratch)[0] for count in (size, 10 * size))
-        memory = f"{small['bytes'] / 1e6:.0f} MB, then {large['bytes'] / 1e6:.0f} MB"
-        print(f"| {size} to {10 * size:,} {unit} | {large['seconds'] / small['seconds']:.1f} times | {memory} |")
+            rounds = [[measure("workload", kind, count, scratch)[0] for count in (size, 10 * size)] for _ in range(3)]
+        ratio = median(large["seconds"] / small["seconds"] for small, large in rounds)
+        peaks = (median(run["bytes"] for run in runs) / 1e6 for runs in zip(*rounds, strict=True))
+        memory = ", then ".join(f"{peak:.0f} MB" for peak in peaks)
+        print(f"| {size} to {10 * size:,} {unit} | {ratio:.1f} times | {memory} |")
 
 
 PARTS = {

@@ -15,6 +15,7 @@ import refzoo
 from helpers import ARCHITECTURES, DEVICES, FIXTURES, SMOL, close, needs_fixtures, nmse, noise, outputs
 from refzoo.batching import pad_right
 from refzoo.fast import block_kernels
+from refzoo.fast.dense import speed_up_rows
 from refzoo.fast.fast_steps import FusedStep, GraphStep
 from refzoo.fast.matrices import matrix_class
 from refzoo.fast.tiles import LAYOUTS
@@ -47,6 +48,22 @@ def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, kind, rows):
         x = torch.randn(batch, 512)
         # A float32 sum's error scales with the size of its terms, however small the result.
         assert ((matrix.multiply(x) - x.double() @ dense.double().T).abs() <= 1e-6 * (x.abs() @ dense.abs().T)).all()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+@pytest.mark.parametrize("rows", [256, 258, 257])
+def test_threaded_rows_equal_the_plain_layer(monkeypatch, threads, rows):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(rows)
+    layer, x = torch.nn.Linear(512, rows), torch.randn(1, 1, 1024)[..., ::2].requires_grad_()
+
+    def results():
+        y = layer(x)
+        return y, *torch.autograd.grad(y.square().sum(), (x, layer.weight, layer.bias))
+
+    expected = results()
+    speed_up_rows(layer)
+    torch.testing.assert_close(results(), expected)
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
