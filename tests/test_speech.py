@@ -25,15 +25,22 @@ def model(request, tiny):
     return refzoo.load(tiny("cohere_asr"), request.param)
 
 
-@given(lengths=st.lists(st.integers(320, 9000), min_size=2, max_size=4))
+@given(lengths=st.lists(st.integers(320, 9000), min_size=2, max_size=4), multiple=st.sampled_from([1, 16_000]))
 @torch.no_grad()
-def test_batched_and_cached_equals_alone_and_uncached(model, lengths):
+def test_batched_and_cached_equals_alone_and_uncached(model, lengths, multiple):
     clips, module = [noise(length, seed) for seed, length in enumerate(lengths)], model.module
     ids = torch.tensor([[*model.prompt_ids(), 300]], device=model.device).expand(len(clips), -1)
-    step = refzoo.CachedStep(module, memory=module.encode(*pad_clips(clips, model.device)))
+    step = refzoo.CachedStep(module, memory=module.encode(*pad_clips(clips, model.device, multiple)))
     batched = torch.stack((step(ids[:, :-1]), step(ids[:, -1:])), 1)
     for clip, logits in zip(clips, batched, strict=True):
         close(logits, module(ids[:1], module.encode(*pad_clips([clip], model.device)))[0, -2:])
+
+
+def test_batches_of_like_lengths_have_one_shape(model):
+    with refzoo.capture(model.module, "front_end") as seen:
+        model.transcribe([noise(length) for length in (4000, 5000, 6000, 7000)], max_new_tokens=1, batch_size=2)
+    first, second = seen["front_end"]
+    assert first.shape == second.shape
 
 
 def test_cross_keys_are_computed_once(model):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from refzoo.loaders.progress import progress
@@ -29,9 +30,12 @@ PROMPT = (
 UNSPACED = ("ja", "zh")
 
 
-def pad_clips(clips: Sequence[np.ndarray], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
-    """Samples [B, N] and their lengths [B]."""
+def pad_clips(
+    clips: Sequence[np.ndarray], device: torch.device | str = "cpu", multiple: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Samples [B, N], with N a multiple of `multiple`, and their lengths [B]."""
     samples = pad_sequence([torch.from_numpy(clip) for clip in clips], batch_first=True)
+    samples = F.pad(samples, (0, -samples.shape[1] % multiple))
     return samples.to(device), torch.tensor([len(clip) for clip in clips], device=device)
 
 
@@ -102,7 +106,9 @@ class SpeechModel(Model):
     @torch.inference_mode()
     def _decode(self, clips: Sequence[np.ndarray], prompt: list[int], limit: int, dither: bool) -> list[Decoded]:
         def start(clips: Sequence[np.ndarray], ids: list[int], tokens: int) -> list[Decoded]:
-            memory = self.module.encode(*pad_clips(clips, self.device), dither)
+            # Whole seconds: with a new width for every batch, the heap fragments and memory creeps up.
+            padded = pad_clips(clips, self.device, SAMPLE_RATE if len(clips) > 1 else 1)
+            memory = self.module.encode(*padded, dither)
             step = self._step([len(ids)] * len(clips), tokens, memory=memory)
             return generate_tokens(step, torch.tensor([ids] * len(clips), device=self.device), tokens, self.end_ids)
 
