@@ -19,9 +19,10 @@ STAND_INS = {
     "vllm-sr/Decision-2.0-Kai-0.6B-GGUF:Q8_0": "decision2",
     "CohereLabs/cohere-transcribe-03-2026": "cohere_asr",
 }
-PAGES = [pytest.param(ROOT / "README.md", marks=pytest.mark.oracle), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.oracle
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tiny, tmp_path, monkeypatch):
