@@ -8,8 +8,9 @@ from typing import Any
 
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .folders import Folder, hub_folder
+from .folders import Folder
 from .gguf_reader import read_gguf
+from .hub import hub_folder
 from .magic import container_kind
 from .settings import Settings
 from .stored import Stored, merge
