@@ -1,40 +1,67 @@
 """Refuses a load that cannot fit, before it starts."""
 
+import math
+import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
+import bitmath  # type: ignore[import-untyped]
 import psutil
 import torch
 
-from refzoo.ops.errors import RefzooError
+from refzoo.ops.errors import RefzooError, require
+
+from .cgroups import Room, cgroup_rooms
+
+OVERRIDE = "REFZOO_FREE_MEMORY"
+OVERRIDE_ADVICE = f"to override this check, set {OVERRIDE} to a size such as 64GB, or to unlimited"
 
 
 def human_size(nbytes: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= size:
-            return f"{nbytes / size:,.1f} {unit}"
-    return f"{nbytes:.0f} B"
+    if nbytes < 1000:
+        return f"{nbytes:.0f} B"
+    return bitmath.Byte(nbytes).best_prefix(bitmath.SI).format("{value:,.1f} {unit}")
 
 
 def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take, or as many as the user says in REFZOO_FREE_MEMORY."""
+    stated = os.environ.get(OVERRIDE, "").strip()
+    if stated:
+        return _parse_override(stated)
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
-    bounds = [psutil.virtual_memory().available]
+        unclaimed, _ = torch.cuda.mem_get_info(device)
+        return unclaimed + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    rooms = [Room(ram=psutil.virtual_memory().available, swap=psutil.swap_memory().free)]
     if sys.platform == "linux":
-        process = psutil.Process()
-        used = process.memory_info()
-        for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            limit = process.rlimit(resource)[0]
-            bounds += [limit - taken] if limit != psutil.RLIM_INFINITY else []
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.is_file() and (cap := container.read_text().strip()).isdigit():
-            bounds.append(int(cap) - (used.rss - used.shared))
-    return max(0, min(bounds))
+        rooms += _rlimit_rooms() + cgroup_rooms()
+    ram = max(0, min(room.ram for room in rooms))
+    swap = max(0, min(room.swap for room in rooms))
+    together = max(0, min(room.together for room in rooms))
+    return int(min(ram + swap, together))
+
+
+def _parse_override(text: str) -> int:
+    if text.lower() == "unlimited":
+        return sys.maxsize
+    refusal = f"{OVERRIDE} is {text!r}; give a size such as 64GB, or unlimited"
+    try:
+        nbytes = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
+    except (ValueError, OverflowError):
+        raise RefzooError(refusal) from None
+    require(0 <= nbytes < math.inf, refusal)
+    return round(nbytes)
+
+
+def _rlimit_rooms() -> list[Room]:
+    """What `ulimit -v` and `ulimit -d` leave. They count a page whether it is in RAM or in swap."""
+    process = psutil.Process()
+    used = process.memory_info()
+    rooms = []
+    for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+        limit, _ = process.rlimit(resource)
+        if limit != psutil.RLIM_INFINITY:
+            rooms.append(Room(together=limit - taken))
+    return rooms
 
 
 def require_memory(needed: int, device: torch.device, options: Mapping[str, int]) -> None:
@@ -44,5 +71,5 @@ def require_memory(needed: int, device: torch.device, options: Mapping[str, int]
         smaller = [f"{option} ({human_size(size)})" for option, size in options.items() if size < needed]
         raise RefzooError(
             f"the weights need {human_size(needed)} of memory, and {human_size(free)} are free on {device}; "
-            f"try {' or '.join([*smaller, 'a smaller model'])}"
+            f"try {' or '.join([*smaller, 'a smaller model'])}; {OVERRIDE_ADVICE}"
         )
