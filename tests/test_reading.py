@@ -49,11 +49,14 @@ def test_a_quantisation_chooses_its_file(tiny, tmp_path):
             refzoo.load(source)
 
 
-def test_a_hub_id_fetches_only_the_file_that_it_names(tiny, monkeypatch):
+def test_a_hub_id_fetches_only_the_file_that_it_names(tiny, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     files, fetched = [SimpleNamespace(rfilename=f"m-{tag}.gguf") for tag in ("Q4_K_M", "Q8_0")], []
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
     monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda repo, name: fetched.append(name) or tiny("qwen3", "q8_0")
+        huggingface_hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=files, sha="a" * 40)
+    )
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda repo, name, revision: fetched.append(name) or tiny("qwen3", "q8_0")
     )
     refzoo.load("someone/m-GGUF:Q8_0")
     assert fetched == ["m-Q8_0.gguf"]

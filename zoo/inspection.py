@@ -11,7 +11,7 @@ import torch
 from refzoo.loaders.folders import Folder
 from refzoo.loaders.memory import human_size
 from refzoo.loaders.registry import architecture_of, read_checkpoint, read_tokenizer
-from refzoo.loaders.sources import Gguf, Source, open_source
+from refzoo.loaders.sources import Gguf, Source, resolve_source
 from refzoo.loaders.weights import plan
 from refzoo.ops.errors import RefzooError
 
@@ -51,9 +51,9 @@ class Summary(Report):
         return overview + join(heading(title) + table(rows) for title, rows in self._tables().items())
 
 
-def inspect(source: Source, metadata: bool = False, tensors: bool = False) -> Summary:
+def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, revision: str | None = None) -> Summary:
     """Describes any GGUF or model folder. Where refzoo cannot run it, `refusal` says why."""
-    container = open_source(source, headers_only=True)
+    container, _, commit = resolve_source(source, headers_only=True, revision=revision)
     keys, checkpoint, refusal = _keys(container), None, None
     has_weights = isinstance(container, Gguf) or container.weights_file or container.glob("*.safetensors")
     stored = list(container.tensors().values()) if has_weights else []
@@ -80,7 +80,8 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False) -> Su
         for kind in (torch.float32, torch.bfloat16, torch.float16)
     }
     summary = Summary(
-        source=str(container),
+        source=str(container.path if isinstance(container, Gguf) else container.root),
+        revision=commit,
         name=str((checkpoint.metadata.get("name") if checkpoint else keys.get("general.name")) or "") or None,
         container="GGUF" if isinstance(container, Gguf) else "safetensors",
         architecture=checkpoint.config.model_type if checkpoint else declared,

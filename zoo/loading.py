@@ -9,7 +9,7 @@ from torch import Tensor
 from refzoo.loaders.memory import require_memory
 from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
-from refzoo.loaders.sources import Source, open_source
+from refzoo.loaders.sources import Source, open_source, resolve_source
 from refzoo.loaders.tokenizer import Tokenizer
 from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
 from refzoo.ops.errors import RefzooError, blame, require
@@ -42,30 +42,32 @@ def load(
     tokenizer: Source | Tokenizer | None = None,
     encoder: bool = True,
     cuda_graph: bool = False,
+    revision: str | None = None,
 ) -> Any:
     """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
 
     With `packed`, quantised and 16-bit matrices stay as they are stored. `tokenizer` replaces the
     checkpoint's own. With `encoder=False`, a speech model is its decoder alone. `cuda_graph`
-    decodes with a static cache and a CUDA graph.
+    decodes with a static cache and a CUDA graph. `revision` is a commit, a branch or a tag on the hub.
     """
     device, dtype = parse_device(device), parse_dtype(dtype)
     require(not (packed and cuda_graph), "cuda_graph needs dense weights; leave out packed")
     if packed and device.type == "cpu":
         require_extra("fast", "packed=True")
-    checkpoint = read_checkpoint(open_source(source))
+    container, where, commit = resolve_source(source, revision=revision)
+    checkpoint = read_checkpoint(container)
     with blame(checkpoint.container):
         require(encoder or hasattr(checkpoint.config, "encoder"), "encoder=False is for speech models")
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = read_tokenizer(checkpoint.container) if tokenizer is None else load_tokenizer(tokenizer)
         planned = plan(checkpoint) if encoder else plan(checkpoint, encoder=None)
     name, metadata = str(checkpoint.container), checkpoint.metadata
-    del checkpoint  # a GGUF's header, with its vocabulary, takes tens of megabytes
+    del checkpoint, container  # a GGUF's header, with its vocabulary, takes tens of megabytes
     with blame(name):
         module = _materialise(planned, device, dtype, packed)
-    where = os.path.abspath(source) if os.path.exists(source) else str(source)
     model = WRAPPERS[architecture_of(module.config).task](module, tokenizer, metadata, where)
     model.stored, model.cuda_graph = planned.stored, cuda_graph
+    model.revision = commit
     return model
 
 
@@ -83,7 +85,7 @@ def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed
 
 def as_model(model: Model | Source, **options: Any) -> Any:
     """`options` are for loading. A model that is already loaded must not contradict them."""
-    known = ("device", "dtype", "packed", "tokenizer")
+    known = ("device", "dtype", "packed", "tokenizer", "revision")
     require(
         options.keys() <= set(known),
         f"unknown option {', '.join(options.keys() - known)}; loading takes {', '.join(known)}",
@@ -95,17 +97,27 @@ def as_model(model: Model | Source, **options: Any) -> Any:
         same_device and parse_dtype(options.get("dtype", model.dtype)) == model.dtype and not options.get("tokenizer")
     )
     require(fits, "the model is already loaded; give its device, dtype and tokenizer to refzoo.load")
+    require(
+        options.get("revision") in (None, model.revision),
+        "the model is already loaded; give its revision to refzoo.load",
+    )
     return model
 
 
 def load_state_dict(
-    source: Source, device: Device = "cpu", dtype: DType = torch.float32, names: str = "module"
+    source: Source,
+    device: Device = "cpu",
+    dtype: DType = torch.float32,
+    names: str = "module",
+    *,
+    revision: str | None = None,
 ) -> dict[str, Tensor]:
     """The weights, dequantised, under the module's names and in its layout.
 
     With `names="file"` they are as the file has them, which works for any architecture.
     """
-    device, dtype, container = parse_device(device), parse_dtype(dtype), open_source(source)
+    device, dtype = parse_device(device), parse_dtype(dtype)
+    container = open_source(source, revision=revision)
     require(names in ("module", "file"), f"names must be 'module' or 'file', not {names!r}")
     with blame(container):
         if names == "module":
@@ -122,15 +134,16 @@ def load_state_dict(
         return tensors
 
 
-def load_config(source: Source) -> Any:
+def load_config(source: Source, *, revision: str | None = None) -> Any:
     """The config of `refzoo.models` that builds this checkpoint's module."""
-    return read_checkpoint(open_source(source, headers_only=True)).config
+    return read_checkpoint(open_source(source, headers_only=True, revision=revision)).config
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
+def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
     path = os.fspath(source) if isinstance(source, os.PathLike) else source
     is_file = isinstance(path, str) and os.path.basename(path) == "tokenizer.json" and os.path.isfile(path)
-    return read_tokenizer(open_source(os.path.dirname(os.path.abspath(path)) if is_file else source, headers_only=True))
+    place = os.path.dirname(os.path.abspath(path)) if is_file else source
+    return read_tokenizer(open_source(place, headers_only=True, revision=revision))
 
 
 def parse_dtype(dtype: DType) -> torch.dtype:

@@ -23,6 +23,7 @@ class Model(Shown):
     task: ClassVar[Task]
     fused = True  # on the CPU, decode in compiled code while no hook watches the modules
     cuda_graph = False  # decode with a static cache, as a CUDA graph
+    revision: str | None = None  # the commit that a model from the hub was loaded at
 
     def __init__(
         self, module: Any, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""
