@@ -20,6 +20,8 @@ CHUNK = 35 * SAMPLE_RATE
 # A chunk ends at the start of the quietest of these blocks. transformers never looks at a 50th.
 SEARCH_START, BLOCK, BLOCKS = 30 * SAMPLE_RATE, 1600, 49
 GAP_SECONDS = 0.2  # smaller jumps in the timestamps are jitter or a codec's delay
+# Before av 19, a title that is not UTF-8 is an error by default. Since then it is not, and the option is gone.
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 TOO_LONG = "the recording is over the limit of 24 hours; split it"
 
 
@@ -77,9 +79,7 @@ def _file_blocks(path: Path) -> Iterator[np.ndarray]:
     )
     try:
         # A playlist could otherwise make FFmpeg fetch from the network.
-        with av.open(
-            str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="ignore"
-        ) as container:
+        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, **LENIENT_TAGS) as container:
             require(container.streams.audio, "the file has no audio stream")
             require((container.duration or 0) <= MAX_SECONDS * av.time_base, TOO_LONG)
             yield from _resample(_frames(container, path))
