@@ -5,54 +5,90 @@ import os
 import struct
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
+from gguf import GGUFValueType
 
 from refzoo.ops.blocks import block_size
 from refzoo.ops.errors import RefzooError, require
 
 from .magic import container_kind
 from .stored import Stored, check_extents
+from .versions import version_of
 
-FLOAT32, STRING, ARRAY = 6, 8, 9
-SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", FLOAT32: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# The code of each type of number, for `struct` and numpy.
+SCALARS = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+VALUE_KINDS = {kind.value: kind for kind in GGUFValueType}
 KINDS = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-# Far above any real file. They keep a corrupt count that happens to fit a large file from costing seconds.
+# These are far above any real file. They keep a corrupt count that fits a large file from costing seconds.
 MAX_HEADER = 256 * 2**20
 MAX_ITEMS = 2**21
+MAX_NESTING = 8
 ROPE_FACTORS = "rope_freqs.weight"  # part of the config, which must be readable where no weights are downloaded
 
 
-def read_gguf(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
+class ValueType(NamedTuple):
+    """The type that a metadata value has in its file."""
+
+    kind: GGUFValueType
+    item_kind: GGUFValueType | None = None  # of an array's items
+    inner: tuple["ValueType", ...] = ()  # of each item, where the items are arrays
+
+
+class Metadata(dict[str, Any]):
+    """A GGUF's values by key. `types` has the same keys."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.types: dict[str, ValueType] = {}
+
+
+def read_gguf(file: BinaryIO, path: Path) -> tuple[Metadata, dict[str, Stored]]:
     """The metadata and the tensors. Arrays of numbers are numpy's."""
+    file_version = version_of(file)
     require(container_kind(file) == "GGUF", "this is a safetensors file, where a GGUF was expected")
     cursor = _Cursor(file)
     cursor.take(4)
     version = cursor.scalar("I")
     require(version & 0xFFFF or not version, "this GGUF is big-endian; convert it with gguf-convert-endian")
     require(version in (2, 3), f"GGUF version {version} is not supported; versions 2 and 3 are")
-    tensor_count, key_count = cursor.count("tensors", 24), cursor.count("metadata keys", 13)
+    tensor_count = cursor.count("tensors", least_bytes=24)
+    key_count = cursor.count("metadata keys", least_bytes=13)
 
-    metadata: dict[str, Any] = {}
+    metadata = Metadata()
     for _ in range(key_count):
         key = cursor.string()
         require(key not in metadata, f"the key {key[:80]!r} stands twice; the header is corrupt")
-        metadata[key] = cursor.value(cursor.scalar("I"))
+        metadata[key], metadata.types[key] = cursor.value(cursor.value_kind())
     tensors: dict[str, Stored] = {}
     for _ in range(tensor_count):
         tensor = cursor.tensor(path)
-        require(tensors.setdefault(tensor.name, tensor) is tensor, f"the tensor {tensor.name[:80]!r} stands twice")
+        require(tensor.name not in tensors, f"the tensor {tensor.name[:80]!r} stands twice")
+        tensors[tensor.name] = tensor
 
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     require(type(alignment) is int and alignment > 0 and alignment.bit_count() == 1, "general.alignment is corrupt")
-    start = -(-file.tell() // alignment) * alignment
+    start = math.ceil(file.tell() / alignment) * alignment
     for name, tensor in tensors.items():
         require(tensor.offset % alignment == 0, f"{name[:80]} has a misaligned offset; the header is corrupt")
-        tensors[name] = replace(tensor, offset=start + tensor.offset)
+        tensors[name] = replace(tensor, offset=start + tensor.offset, version=file_version)
     check_extents(tensors.values(), cursor.size)
-    if (factors := tensors.get(ROPE_FACTORS)) and factors.nbytes < 2**16:
+    factors = tensors.get(ROPE_FACTORS)
+    if factors and factors.nbytes < 2**16:
         file.seek(factors.offset)
         tensors[ROPE_FACTORS] = replace(factors, held=file.read(factors.nbytes))
     return metadata, tensors
@@ -60,7 +96,8 @@ def read_gguf(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[str, Sto
 
 class _Cursor:
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.size = file, file.seek(0, os.SEEK_END)
+        self.file = file
+        self.size = file.seek(0, os.SEEK_END)
         self.left = min(self.size, MAX_HEADER)
         file.seek(0)
 
@@ -68,7 +105,10 @@ class _Cursor:
         self.left -= count
         if self.left < 0:
             raise RefzooError("the header runs past its end, so the file is cut short or corrupt; download it again")
-        return self.file.read(count)
+        taken = self.file.read(count)
+        if len(taken) < count:
+            raise RefzooError("the file was cut while it was open; load it again")
+        return taken
 
     def scalar(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
@@ -82,27 +122,44 @@ class _Cursor:
         require(fits, f"the header counts {count:,} {what}, so the file is cut short or corrupt; download it again")
         return count
 
-    def value(self, kind: int, depth: int = 0) -> Any:
-        if kind == FLOAT32:  # the shortest decimal with these bits is what the writer meant: 1e-06, not 9.99999997e-07
-            return float(str(np.float32(self.scalar("f"))))
-        if kind in SCALARS:
-            return self.scalar(SCALARS[kind])
-        if kind == STRING:
-            return self.string()
-        require(kind == ARRAY and depth < 8, f"a metadata value has the unknown type {kind}; the header is corrupt")
-        item = self.scalar("I")
-        if item in SCALARS:
-            dtype = np.dtype("<" + SCALARS[item])
-            return np.frombuffer(self.take(self.scalar("Q") * dtype.itemsize), dtype)
-        count = self.count("items in a list", 8)
-        return [self.string() if item == STRING else self.value(item, depth + 1) for _ in range(count)]
+    def value_kind(self) -> GGUFValueType:
+        code = self.scalar("I")
+        require(code in VALUE_KINDS, f"a metadata value has the unknown type {code}; the header is corrupt")
+        return VALUE_KINDS[code]
+
+    def value(self, kind: GGUFValueType) -> tuple[Any, ValueType]:
+        if kind == GGUFValueType.ARRAY:
+            return self.array(depth=0)
+        if kind == GGUFValueType.STRING:
+            return self.string(), ValueType(kind)
+        number = self.scalar(SCALARS[kind])
+        if kind == GGUFValueType.FLOAT32:
+            # The shortest decimal with these bits is what the writer meant: 1e-06, not 9.99999997e-07.
+            number = float(str(np.float32(number)))
+        return number, ValueType(kind)
+
+    def array(self, depth: int) -> tuple[Any, ValueType]:
+        require(depth < MAX_NESTING, f"a metadata value nests over {MAX_NESTING} lists; the header is corrupt")
+        item_kind = self.value_kind()
+        value_type = ValueType(GGUFValueType.ARRAY, item_kind)
+        if item_kind in SCALARS:
+            dtype = np.dtype("<" + SCALARS[item_kind])
+            return np.frombuffer(self.take(self.scalar("Q") * dtype.itemsize), dtype), value_type
+        count = self.count("items in a list", least_bytes=8)
+        if item_kind == GGUFValueType.STRING:
+            return [self.string() for _ in range(count)], value_type
+        arrays = [self.array(depth + 1) for _ in range(count)]
+        inner = tuple(inner_type for _, inner_type in arrays)
+        return [values for values, _ in arrays], value_type._replace(inner=inner)
 
     def tensor(self, path: Path) -> Stored:
-        name, axes = self.string(), self.scalar("I")
+        name = self.string()
+        axes = self.scalar("I")
         require(axes <= 8, f"the tensor {name[:80]!r} has {axes} axes; the header is corrupt")
         shape = tuple(reversed([self.scalar("Q") for _ in range(axes)]))
-        code, offset = self.scalar("I"), self.scalar("Q")
-        if code not in KINDS:  # `inspect` can still list it; reading it is refused
+        code = self.scalar("I")
+        offset = self.scalar("Q")
+        if code not in KINDS:  # `inspect` can still list the tensor. Reading it is refused.
             return Stored(name, path, offset, 0, f"unknown block type {code}", shape)
         values, size = block_size(KINDS[code])
         require(math.prod(shape[-1:]) % values == 0, f"the rows of {name[:80]} are not whole {KINDS[code]} blocks")

@@ -12,10 +12,12 @@ from .json_files import MAX_BYTES, parse_json
 from .magic import container_kind
 from .settings import Settings
 from .stored import Stored, check_extents
+from .versions import Version, version_of
 
 
 def read_safetensors(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
     """The metadata and the tensors."""
+    version = version_of(file)
     require(container_kind(file) == "safetensors", "this is a GGUF, where a safetensors file was expected")
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
@@ -25,7 +27,7 @@ def read_safetensors(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[s
     with blame("the header is corrupt"):
         header = Settings(parse_json(file.read(length)))
         names = [name for name in header.values if name != "__metadata__"]
-        tensors = {name: _tensor(name, header.section(name), path, 8 + length) for name in names}
+        tensors = {name: _tensor(name, header.section(name), path, version, 8 + length) for name in names}
         metadata = header.section("__metadata__").values
     check_extents(tensors.values(), size)
     return metadata, tensors
@@ -36,13 +38,15 @@ def open_safetensors(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
         return read_safetensors(file, path)
 
 
-def _tensor(name: str, entry: Settings, path: Path, start: int) -> Stored:
-    kind, shape, extent = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
+def _tensor(name: str, entry: Settings, path: Path, version: Version | None, start: int) -> Stored:
+    kind = entry.get("dtype", str)
+    shape = entry.get("shape", list)
+    extent = entry.get("data_offsets", list)
     sound = len(extent) == 2 and len(shape) <= 8 and all(type(n) is int and n >= 0 for n in shape + extent)
     require(sound and extent[0] <= extent[1], f"{name} has a bad shape or bad offsets")
     nbytes = extent[1] - extent[0]
     if kind in PLAIN_TYPES:
         require(nbytes == math.prod(shape) * PLAIN_TYPES[kind].itemsize, f"the size of {name} does not fit its shape")
     else:
-        kind = f"safetensors {kind}"  # so that no name is taken for a ggml block type
-    return Stored(name, path, start + extent[0], nbytes, kind, tuple(shape))
+        kind = f"safetensors {kind}"  # The prefix keeps the name from being taken for a ggml block type.
+    return Stored(name, path, start + extent[0], nbytes, kind, tuple(shape), version=version)

@@ -1,18 +1,21 @@
 """A tensor that lies in a file, and is read only when asked for."""
 
+import hashlib
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from refzoo.ops.blocks import PLAIN_TYPES, can_dequantize, dequantize
 from refzoo.ops.errors import blame, require
 
-PIECE = 2**20  # values dequantised at once: few enough to stay in the processor's cache
+from .versions import CHANGED, Version, version_of
+
+VALUES_AT_ONCE = 2**20  # So few stay in the processor's cache while they are dequantised.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Stored:
     shape: tuple[int, ...]
     row_order: Tensor | None = field(default=None, compare=False)  # our row i is the file's row_order[i]
     held: bytes | None = field(default=None, compare=False)  # its bytes, where they were read with the header
+    version: Version | None = None  # of the file, when its header was read
 
     @property
     def numel(self) -> int:
@@ -38,49 +42,85 @@ class Stored:
         cause = f"{self.path}: {self.name} has the type {self.kind}, which refzoo cannot read"
         require(can_dequantize(self.kind), f"{cause}; use another file of the model, such as Q8_0 or BF16")
 
+    @property
+    def _rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
     def raw(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """Bytes [rows, n] of the file's rows from `start` to `stop`. They are mapped only while the tensor lives."""
-        rows = math.prod(self.shape[:-1])
-        row_bytes, count = self.nbytes // rows, min(stop or rows, rows) - start
+        """Bytes [rows, n] of the file's rows from `start` to `stop`, in memory of their own."""
+        row_bytes = self.nbytes // self._rows
+        stop = self._rows if stop is None else min(stop, self._rows)
         if self.held:
-            return torch.frombuffer(bytearray(self.held), dtype=torch.uint8).view(rows, -1)[start:stop]
-        with blame(self.path):
-            require(self.offset + self.nbytes <= self.path.stat().st_size, "the file was cut while it was open")
-            return torch.from_numpy(
-                np.memmap(self.path, np.uint8, "c", self.offset + start * row_bytes, (count, row_bytes))
-            )
+            return torch.frombuffer(bytearray(self.held), dtype=torch.uint8).view(self._rows, -1)[start:stop]
+        # A memory map would show a later write to the file, and crash the interpreter if the file were cut.
+        rows = torch.empty(stop - start, row_bytes, dtype=torch.uint8, device="cpu")
+        with blame(self.path), self.path.open("rb") as file:
+            file.seek(self.offset + start * row_bytes)
+            count = file.readinto(rows.numpy().data)
+            require(count == rows.numel(), "the file was cut while it was open; load it again")
+            require(self.version is None or self.version == version_of(file), CHANGED)
+        return rows
+
+    def _pieces(self) -> Iterator[tuple[int, int]]:
+        """The start and stop of each run of rows that is read at once."""
+        if self.numel:
+            step = max(1, VALUES_AT_ONCE * self._rows // self.numel)
+            for start in range(0, self._rows, step):
+                yield start, start + step
 
     def read(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Tensor:
         """The values, in memory of their own. Integers keep their type."""
         self.check_readable()
         values = torch.empty(self.shape, dtype=dtype if self.is_float else PLAIN_TYPES[self.kind], device=device)
-        if self.numel:
-            rows = values.view(-1, self.shape[-1] if self.shape else 1)
-            step = max(1, PIECE // rows.shape[1])
-            for start in range(0, len(rows), step):
-                rows[start : start + step] = dequantize(self.raw(start, start + step).to(device), self.kind)
+        for start, stop in self._pieces():
+            values.view(self._rows, -1)[start:stop] = dequantize(self.raw(start, stop).to(device), self.kind)
         return values if self.row_order is None else values[self.row_order.to(device)]
 
     def same_values(self, other: "Stored") -> bool:
         if self.shape != other.shape:
             return False
         if self.kind == other.kind:
-            return torch.equal(self.raw(), other.raw())
+            return all(torch.equal(self.raw(start, stop), other.raw(start, stop)) for start, stop in self._pieces())
         return torch.equal(self.read(), other.read())
+
+
+def require_readable(tensors: Iterable[Stored]) -> None:
+    """Refuses the tensors whose types refzoo cannot read, and names every one of them."""
+    unreadable: dict[tuple[Path, str], list[str]] = {}
+    for tensor in dict.fromkeys(tensors):  # Tied names share one tensor.
+        if not can_dequantize(tensor.kind):
+            unreadable.setdefault((tensor.path, tensor.kind), []).append(tensor.name)
+    causes = []
+    for (path, kind), names in unreadable.items():
+        verb = "has" if len(names) == 1 else "have"
+        causes.append(f"{path}: {', '.join(names)} {verb} the type {kind}, which refzoo cannot read")
+    require(not causes, ";\n".join(causes) + "; use another file of the model, such as Q8_0 or BF16")
+
+
+def file_digests(tensors: Iterable[Stored]) -> dict[Path, str | None]:
+    """The SHA-256 of each file, in the order of their paths. It is None where the file that was loaded is gone."""
+    versions = {tensor.path: tensor.version for tensor in tensors}
+    return {path: _digest(path, versions[path]) for path in sorted(versions)}
+
+
+def _digest(path: Path, loaded: Version | None) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    with blame(path), path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return digest if version_of(file) == loaded else None
 
 
 def check_extents(tensors: Iterable[Stored], size: int) -> None:
     """Tensors must lie inside the file and apart, so that a small file cannot ask for much memory."""
     end = 0
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        require(
-            math.prod(filter(None, tensor.shape)) < 2**48, f"{tensor.name} has an absurd shape; the header is corrupt"
-        )
+        span = math.prod(length for length in tensor.shape if length)
+        require(span < 2**48, f"{tensor.name} has an absurd shape; the header is corrupt")
         require(tensor.offset >= end, f"{tensor.name} overlaps another tensor; the header is corrupt")
         end = tensor.offset + tensor.nbytes
-    require(
-        end <= size, f"the file is cut short: its tensors need {end:,} bytes and it has {size:,}; download it again"
-    )
+    cause = f"the file is cut short: its tensors need {end:,} bytes and it has {size:,}"
+    require(end <= size, f"{cause}; download it again")
 
 
 def merge(files: Iterable[dict[str, Stored]]) -> dict[str, Stored]:

@@ -24,3 +24,7 @@ def blame(where: object) -> Iterator[None]:
         raise RefzooError(f"{where}: {error}") from None
     except OSError as error:
         raise RefzooError(f"{where}: {error.strerror or error}") from error
+    except ValueError as error:
+        if "embedded null" not in str(error):  # Python has no class for this error.
+            raise
+        raise RefzooError(f"{str(where)!r}: a path cannot hold a NUL character") from None
