@@ -12,23 +12,6 @@ from .checkpoint import Export
 from .gguf_writer import cast, describing
 from .settings import FORMAT_VERSION, Settings
 
-# What an earlier checkpoint in the target folder may have left, that would be read as part of the new one.
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
-STALE = (
-    *_WEIGHT_FILES,
-    *(f"backbone/{name}" for name in (*_WEIGHT_FILES, "config.json")),
-    "additional_chat_templates/*.jinja",
-    "chat_template.jinja",
-    "decision_config.json",
-    "decision_head.safetensors",
-    "generation_config.json",
-    "MODEL_MANIFEST.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "score_bias.json",
-    "special_tokens_map.json",
-)
-
 
 def write_weights(
     export: Export, path: Path, names: Iterable[str], file_name: Callable[[str], str], kind: str | None = None
@@ -39,7 +22,7 @@ def write_weights(
         dtype = PLAIN_TYPES[kind or export.kind] if values.is_floating_point() else values.dtype
         stored = cast(name, values, dtype)
         shared = name not in export.shapes or stored.untyped_storage().nbytes() != stored.nbytes
-        tensors[file_name(name)] = stored.clone() if shared else stored  # safetensors refuses shared memory
+        tensors[file_name(name)] = stored.clone() if shared else stored  # safetensors refuses shared memory.
     path.parent.mkdir(exist_ok=True)
     save_file(tensors, path, {"format": "pt"})
 

@@ -1,5 +1,6 @@
 """A folder of files on this machine."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -8,28 +9,48 @@ from typing import Any, BinaryIO, TypeVar
 
 from refzoo.ops.errors import RefzooError, blame, require
 
+from .journal import recover
 from .json_files import MAX_BYTES, parse_json
 from .magic import refuse_failed_download
 from .safetensors_reader import read_safetensors
+from .scratch import PREFIX
 from .settings import Settings
 from .stored import Stored, merge
+from .versions import CHANGED, Version, version_at, version_of
 
 T = TypeVar("T")
 
 
 class Folder:
+    """All that it reads is of one moment: each look into it checks that no file it has read has changed since."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.weights_file: str | None = None  # set where the user named one safetensors file of the folder
+        self._versions: dict[Path, Version | None] = {}
 
     def __str__(self) -> str:
         return str(self.root)
 
     def __contains__(self, name: str) -> bool:
-        return (self.root / name).is_file()
+        with self._looking():
+            return os.path.isfile(self.root / name)
 
     def glob(self, pattern: str) -> list[str]:
-        return sorted(str(path.relative_to(self.root)) for path in self.root.glob(pattern))
+        with self._looking(), blame(self):
+            found = [path.relative_to(self.root) for path in self.root.glob(pattern)]
+        return sorted(str(path) for path in found if not path.parts[0].startswith(PREFIX))
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        recover(self.root)
+        try:
+            yield
+        finally:
+            # This comes before any other error, since a file that is being rewritten also looks damaged.
+            recover(self.root)
+            for path, version in self._versions.items():
+                require(version_at(path) == version, f"{path}: {CHANGED}")
 
     def path(self, name: str) -> Path:
         inside = not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts and "\0" not in name
@@ -38,16 +59,17 @@ class Folder:
         return self.root / name
 
     def header(self, name: str, read: Callable[[BinaryIO, Path], T]) -> T:
+        """What `read` makes of the file, which need not be all of it."""
+        return self._read(name, read)
+
+    def _read(self, name: str, read: Callable[[BinaryIO, Path], T]) -> T:
         path = self.path(name)
-        with blame(self.root / name), path.open("rb") as file:
+        with self._looking(), blame(self.root / name), path.open("rb") as file:
+            self._versions.setdefault(path, version_of(file))
             return read(file, path)
 
     def content(self, name: str) -> bytes:
-        path = self.path(name)
-        with blame(self.root / name), path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-            require(len(content) <= MAX_BYTES, "the file is over the limit of 64 MiB")
-            return content
+        return self._read(name, _read_whole)
 
     def json(self, name: str) -> Any:
         content = self.content(name)
@@ -78,6 +100,12 @@ class Folder:
                 return sorted({files.get(name, str) for name in files.values})
         found = self.glob("*.safetensors") + self.glob("backbone/*.safetensors")
         if not found:
-            pickles = ", and refzoo never opens pickles such as pytorch_model.bin" * bool(self.glob("*.bin"))
+            pickles = ", and refzoo never opens pickles such as pytorch_model.bin" if self.glob("*.bin") else ""
             raise RefzooError(f"{self}: there is no model.safetensors{pickles}; save the weights as safetensors")
         return found
+
+
+def _read_whole(file: BinaryIO, path: Path) -> bytes:
+    content = file.read(MAX_BYTES + 1)
+    require(len(content) <= MAX_BYTES, "the file is over the limit of 64 MiB")
+    return content

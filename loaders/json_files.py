@@ -25,7 +25,8 @@ def parse_json(document: bytes | str) -> Any:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) is not value and found[key] != value:
+        first = found.setdefault(key, value)
+        if first is not value and first != value:
             raise RefzooError(f"the key {key!r} stands twice in one JSON object, with different values")
     return found
 
@@ -33,10 +34,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
+        # A Python value may hold one container many times, and it is walked once.
         containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
         if not containers:
             return
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     raise RefzooError(f"the JSON is over {MAX_DEPTH} levels deep")
 
 

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -13,64 +14,79 @@ import torch
 from torch import Tensor
 
 from refzoo.ops.blocks import PLAIN_TYPES
-from refzoo.ops.errors import blame, require
+from refzoo.ops.errors import RefzooError, blame, require
 
-from .atomic import replacing_file, replacing_folder
+from .atomic import replacing_file, updating_folder
 from .checkpoint import Export
-from .folder_writer import STALE
-from .folders import Folder
+from .destinations import file_destination, folder_destination
 from .gguf_writer import BLOCK_KINDS
+from .journal import recover
 from .registry import Task, architecture_of
+from .replaceable import replaced_files, require_model_file
+from .scratch import PREFIX
 from .sources import Source
 from .tokenizer import Tokenizer
 from .weights import report_faults, skeleton
+from .wrappers import unwrapped_tree
 
 FLOAT_KINDS = ("F32", "F16", "BF16")
 SPELLINGS = {"FLOAT32": "F32", "FP32": "F32", "FLOAT16": "F16", "FP16": "F16", "BFLOAT16": "BF16"}
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name; or, for a file that is being replaced, by its first bytes."""
-    if path.suffix.lower() == ".gguf" or not path.is_file():
-        return path.suffix.lower() == ".gguf"
-    with blame(path), path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+    """A GGUF is known by its name or the name that it links to; one that is being replaced, also by its first bytes."""
+    with blame(path):
+        if any(name.lower().endswith(".gguf") for name in (path.name, os.path.realpath(path))):
+            return True
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
 
 
 def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, str | None]:
     """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
     require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
-    path = Path(os.path.expanduser(target))
-    require(
-        path.resolve() != Path.cwd() or (path / "config.json").exists() or not any(path.iterdir()),
-        f"{path}: this would put the model among the current folder's files; name a folder for it",
-    )
+    path = Path(os.path.expanduser(os.fsdecode(target)))
     kind = None if quant is None else SPELLINGS.get(str(quant).upper(), str(quant).upper())
     with blame(path):
-        require(
-            path.suffix.lower() != ".safetensors", "weights alone are not a checkpoint; give a folder or a .gguf name"
-        )
-        require(not (is_gguf(path) and path.is_dir()), "this is a folder; give a file name")
-        require(is_gguf(path) or not path.is_file(), "this is a file; give a folder or a .gguf name")
-        parent = next(parent for parent in path.absolute().parents if parent.exists()) if path.name else path
-        require(parent.is_dir() and os.access(path if path.is_dir() else parent, os.W_OK), f"cannot write in {parent}")
-        if (path / "config.json").is_file():
-            with Folder(path).settings("config.json") as old:
-                require(
-                    "model_type" in old or "decision_format" in old, "this is no model's config; choose another folder"
-                )
-        if kind is not None and kind not in FLOAT_KINDS:
-            require(
-                is_gguf(path), f"a folder holds {', '.join(FLOAT_KINDS)}; for {kind}, give a name that ends in .gguf"
-            )
-            require(kind in BLOCK_KINDS, _other_tool(path, kind, task))
+        is_weights = path.suffix.lower() == ".safetensors"
+        require(not is_weights, "weights alone are not a checkpoint; give a folder or a .gguf name")
+        if is_gguf(path):
+            _require_writable(file_destination(path).parent)
+            require_model_file(path)
+            if kind is not None:
+                require(kind in FLOAT_KINDS + BLOCK_KINDS, _other_tool(path, kind, task))
+        else:
+            _check_folder(path, task)
+            cause = f"a folder holds {', '.join(FLOAT_KINDS)}"
+            require(kind is None or kind in FLOAT_KINDS, f"{cause}; for {kind}, give a name that ends in .gguf")
     return path, kind
+
+
+def _check_folder(path: Path, task: Task) -> None:
+    if path.is_file():
+        file_destination(path)  # A link to a stream is refused as what it is.
+        raise RefzooError("this is a file; give a folder or a .gguf name")
+    root = folder_destination(path)
+    _require_writable(root)
+    recover(root)
+    if root == Path.cwd() and not (root / "config.json").exists():
+        is_empty = all(entry.name.startswith(PREFIX) for entry in root.iterdir())
+        require(is_empty, "this would put the model among the current folder's files; name a folder for it")
+    replaced_files(path, (), task)
+
+
+def _require_writable(folder: Path) -> None:
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}")
 
 
 def _other_tool(path: Path, kind: str, task: Task) -> str:
     if f"MOSTLY_{kind}" not in gguf.LlamaFileType.__members__ and kind not in gguf.GGMLQuantizationType.__members__:
         return f"the type {kind} is unknown; refzoo writes {', '.join(FLOAT_KINDS + BLOCK_KINDS)}"
-    first, final = shlex.quote(str(path.with_suffix(".f32.gguf"))), shlex.quote(str(path))
+    first = shlex.quote(str(path.with_suffix(".f32.gguf")))
+    final = shlex.quote(str(path))
     if task == "speech":
         command = f"transcribe-quantize {first} {final} --quant {kind}  (llama-quantize does not know this model)"
     else:
@@ -87,6 +103,9 @@ def save(
     additions: Mapping[str, Callable[[], Tensor]] | None = None,
 ) -> Path:
     """`additions` are added to the weights of those names as each is written, which is how LoRA is merged."""
+    module = unwrapped_tree(module)
+    cause = f"{type(module).__name__} is neither a model nor a wrapper that refzoo knows"
+    require(hasattr(module, "config"), f"{target}: {cause}; save the model inside it")
 
     def tensor(name: str) -> Tensor:
         values = attrgetter(name)(module)
@@ -104,7 +123,7 @@ def save(
             with replacing_file(path) as file:
                 architecture.gguf.write(export, file)
         else:
-            with replacing_folder(path, STALE if (path / "config.json").exists() else ()) as root:
+            with updating_folder(path, partial(replaced_files, task=architecture.task)) as root:
                 architecture.folder.write(export, root)
     return path
 

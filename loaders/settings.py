@@ -20,7 +20,8 @@ class Settings:
     def __init__(self, values: Any, prefix: str = "") -> None:
         require(isinstance(values, Mapping), f"{prefix.rstrip('.') or 'the file'} must hold a JSON object")
         self.values: dict[str, Any] = {key: value for key, value in values.items() if value is not None}
-        self.nulls, self.prefix = values.keys() - self.values.keys(), prefix
+        self.nulls = values.keys() - self.values.keys()
+        self.prefix = prefix
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -41,7 +42,7 @@ class Settings:
     def size(self, key: str, default: int | None = None) -> int:
         value = self.raw(key, default)
         if type(value) is list and value and value.count(value[0]) == len(value):
-            value = value[0]  # a GGUF may give a size for each layer
+            value = value[0]  # A GGUF may give a size for each layer.
         if type(value) not in (int, float) or not 0 < value < 2**32 or value % 1:
             raise self.wrong(key, "a positive whole number")
         return int(value)

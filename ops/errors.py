@@ -1,5 +1,6 @@
 """The one error type, kept in the lowest layer so that every layer can raise it."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,12 +20,19 @@ def blame(where: object) -> Iterator[None]:
     try:
         yield
     except RefzooError as error:
-        if str(error).startswith(str(where)):
+        if str(error).startswith((str(where), repr(str(where)))):
             raise
         raise RefzooError(f"{where}: {error}") from None
     except OSError as error:
         raise RefzooError(f"{where}: {error.strerror or error}") from error
-    except ValueError as error:
-        if "embedded null" not in str(error):  # Python has no class for this error.
+    except ValueError:
+        if _can_be_a_path(str(where)):
             raise
-        raise RefzooError(f"{str(where)!r}: a path cannot hold a NUL character") from None
+        raise RefzooError(f"{str(where)!r}: this holds a character that no path can hold") from None
+
+
+def _can_be_a_path(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False

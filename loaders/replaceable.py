@@ -1,0 +1,120 @@
+"""What a saved model may replace: an earlier model's file or files, and nothing else."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from refzoo.ops.errors import RefzooError, blame, require
+
+from .atomic import matching
+from .gguf_reader import read_gguf
+from .json_files import read_json
+from .registry import ARCHITECTURES, Task
+from .settings import Settings
+
+INDEX = "model.safetensors.index.json"
+SHARDS = "model-?????-of-?????.safetensors"
+# refzoo, transformers or llama.cpp's converter reads these as part of whatever checkpoint they lie beside.
+SHARED_FILES = (
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+)
+WEIGHT_FILES = ("model.safetensors", INDEX)
+# The further files that a checkpoint of each task takes for its own, when refzoo has written it.
+TASK_FILES: dict[Task, tuple[str, ...]] = {
+    "text": WEIGHT_FILES,
+    "speech": (*WEIGHT_FILES, "preprocessor_config.json", "processor_config.json"),
+    "decision": (
+        "backbone/config.json",
+        "backbone/model.safetensors",
+        f"backbone/{INDEX}",
+        "decision_config.json",
+        "decision_head.safetensors",
+        "MODEL_MANIFEST.json",
+        "score_bias.json",
+    ),
+}
+
+
+def require_model_file(path: Path) -> None:
+    """Refuses to let a GGUF model take the place of the file, unless that is a model too, or empty."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    advice = "a model replaces only a model, so choose another name or delete the file"
+    with path.open("rb") as file:
+        require(file.read(4) == b"GGUF", f"this file is not a GGUF; {advice}")
+        file.seek(0)
+        try:
+            metadata, tensors = read_gguf(file, path)
+        except RefzooError:
+            return  # It is a damaged GGUF, such as half a download.
+    keys = Settings(metadata)
+    require(keys.get("split.count", int, 1) <= 1, "this is one shard of a model; choose another name")
+    kind = keys.get("general.type", str, "model")
+    require(kind == "model", f"this GGUF is of the type {kind!r}; {advice}")
+    require(tensors.keys() != {"tokens", "logits"}, f"this is a file of llama-results; {advice}")
+    require(tensors and "general.architecture" in keys, f"this GGUF holds no model; {advice}")
+
+
+def replaced_files(root: Path, arriving: Iterable[str], task: Task) -> set[str]:
+    """The files of the checkpoint in `root`. Refuses any other file that a new one would overwrite or be read with."""
+    old = _checkpoint_files(root)
+    claimed = matching(root, (*SHARED_FILES, *TASK_FILES[task]))
+    claimed |= {name for name in arriving if os.path.lexists(root / name)}
+    if matching(root, ["adapter_model.*"]):
+        claimed |= matching(root, ["adapter_config.json"])
+    others = ", ".join(sorted(claimed - old))
+    cause = f"the new checkpoint would overwrite or be read with files that are not part of the one here: {others}"
+    require(not others, f"{cause}; move them away, or choose another folder")
+    return old
+
+
+def _checkpoint_files(root: Path) -> set[str]:
+    """The names that the folder's config and index claim. Some of them may not exist."""
+    if not os.path.isfile(root / "config.json"):
+        return set()
+    with blame(root / "config.json"):
+        config = Settings(read_json(root / "config.json"))
+        if "decision_format" in config:
+            return matching(root, SHARED_FILES) | _package_files(root, config)
+        require("model_type" in config, "this is no model's config; choose another folder")
+        architecture = ARCHITECTURES.get(config.get("model_type", str))
+    patterns = TASK_FILES[architecture.task] if architecture else WEIGHT_FILES
+    return matching(root, (*SHARED_FILES, *patterns)) | _shards(root)
+
+
+def _shards(root: Path) -> set[str]:
+    if not os.path.isfile(root / INDEX):
+        return set() if os.path.isfile(root / "model.safetensors") else matching(root, [SHARDS])
+    with blame(root / INDEX):
+        return _texts(Settings(read_json(root / INDEX)).section("weight_map"))
+
+
+def _package_files(root: Path, pointer: Settings) -> set[str]:
+    """The files that a decision package's config.json points to."""
+    backbone = pointer.section("backbone")
+    weights = backbone.texts("weights", [])
+    manifest = pointer.get("manifest", str, "MODEL_MANIFEST.json")
+    names = {manifest, _score_bias_file(root / manifest), pointer.get("model_config", str, ""), *weights}
+    names.add(pointer.section("calibration").get("temperature_file", str, ""))
+    for section in (backbone, pointer.section("decision_weights"), pointer.section("tokenizer")):
+        names |= _texts(section)
+    names |= {os.path.join(os.path.dirname(name), INDEX) for name in weights}
+    return {os.path.normpath(name) for name in names if name}
+
+
+def _score_bias_file(manifest: Path) -> str:
+    with blame(manifest):
+        keys = Settings(read_json(manifest) if os.path.isfile(manifest) else {})
+        return keys.section("score_bias").get("file", str, "score_bias.json")
+
+
+def _texts(section: Settings) -> set[str]:
+    return {os.path.normpath(value) for value in section.values.values() if isinstance(value, str)}

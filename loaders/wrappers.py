@@ -1,0 +1,35 @@
+"""Finds the model inside the wrappers that PyTorch puts around a module to compile, spread or checkpoint it."""
+
+from torch import nn
+
+# Each wrapper's class, and the child that it wraps. They are named, since importing the compiler takes a second.
+WRAPPERS = {
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": "_checkpoint_wrapped_module",
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch.optim.swa_utils.AveragedModel": "module",
+}
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers around it. Its own blocks may still be wrapped."""
+    if next(module.parameters(recurse=False), None) is not None:
+        return module  # A subclass with weights of its own is more than a wrapper.
+    children = dict(module.named_children())
+    for kind in type(module).__mro__:
+        child = WRAPPERS.get(f"{kind.__module__}.{kind.__qualname__}")
+        if child is not None and children.keys() == {child}:
+            return unwrapped(children[child])
+    return module
+
+
+def unwrapped_tree(module: nn.Module) -> nn.Module:
+    """A view with no wrapper at any depth, and so with the plain names. It shares the weights, and changes nothing."""
+    module = unwrapped(module)
+    children = {name: None if child is None else unwrapped_tree(child) for name, child in module._modules.items()}
+    if children == module._modules:
+        return module
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), _modules=children)
+    return view
