@@ -27,7 +27,7 @@ class Mount(NamedTuple):
 def cgroup_rooms() -> list[Room]:
     """One for the process's own group and one for each ancestor, since the limits of all of them apply."""
     groups = _own_groups()
-    rooms = []
+    rooms: list[Room] = []
     for mount in _mounts():
         if mount.file_system == "cgroup2" and "" in groups:
             rooms += map(_version_2_room, _lineage(groups[""], mount))

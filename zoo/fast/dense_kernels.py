@@ -5,23 +5,30 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import cfunc, types
+from numba import types
 from numba.extending import intrinsic
 
 from .block_kernels import KERNEL
-from .pointers import floats, integers
+from .compiling import c_function
+from .halves import widen_bfloat16, widen_float16
+from .pointers import floats, floats_from, read_integers
 
-SUMS = {"reassoc", "contract"}  # a sum may be reordered, but NaN and infinity keep their meaning
+WIDEN = {"F16": widen_float16, "BF16": widen_bfloat16}
 
 
 @intrinsic(prefer_literal=True)
-def weight(context: Any, kind: Any, address: Any, index: Any) -> Any:
+def read_weight(context: Any, kind: Any, address: Any, index: Any) -> Any:
+    """One value of an array of the type `kind`, as a float32."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        element = {"F32": ir.FloatType(), "F16": ir.HalfType(), "BF16": ir.IntType(16)}[kind.literal_value]
-        value = builder.load(builder.gep(builder.inttoptr(arguments[1], element.as_pointer()), [arguments[2]]))
-        if kind.literal_value == "BF16":
-            return builder.bitcast(builder.shl(builder.zext(value, ir.IntType(32)), ir.IntType(32)(16)), ir.FloatType())
-        return builder.fpext(value, ir.FloatType()) if kind.literal_value == "F16" else value
+        _kind, address, index = arguments
+
+        def load(element: Any) -> Any:
+            return builder.load(builder.gep(builder.inttoptr(address, element.as_pointer()), [index]))
+
+        if kind.literal_value == "F32":
+            return load(ir.FloatType())
+        return WIDEN[kind.literal_value](builder, load(ir.IntType(16)))
 
     return types.float32(kind, types.int64, types.int64), emit
 
@@ -31,24 +38,26 @@ def dense_kernel(kind: str) -> Any:
     """Like `product_kernel`. Four rows go at once, so that memory is read in four streams and x a quarter as often."""
 
     def product(descriptor: int, x_address: int, y_address: int, batch: int, first: int, last: int) -> int:
-        w, rows, columns, y = (
-            integers(descriptor)[0],
-            integers(descriptor)[3],
-            integers(descriptor)[4],
-            floats(y_address),
-        )
-        stride = (last - first + 3) // 4
-        for r0 in range(first, first + stride):
-            r1, r2, r3 = min(r0 + stride, last - 1), min(r0 + 2 * stride, last - 1), min(r0 + 3 * stride, last - 1)
-            for row in range(batch):
-                x = floats(x_address + 4 * row * columns)
-                s0 = s1 = s2 = s3 = np.float32(0)
+        weights, _, _, rows, columns = read_integers(descriptor, 5)
+        y = floats(y_address)
+        rows_per_stream = (last - first + 3) // 4
+        for row0 in range(first, first + rows_per_stream):
+            # A stream that has run out of rows repeats the final one.
+            row1 = min(row0 + rows_per_stream, last - 1)
+            row2 = min(row0 + 2 * rows_per_stream, last - 1)
+            row3 = min(row0 + 3 * rows_per_stream, last - 1)
+            for item in range(batch):
+                x = floats_from(x_address, item * columns)
+                sum0 = sum1 = sum2 = sum3 = np.float32(0)
                 for column in range(columns):
-                    s0 += weight(kind, w, r0 * columns + column) * x[column]
-                    s1 += weight(kind, w, r1 * columns + column) * x[column]
-                    s2 += weight(kind, w, r2 * columns + column) * x[column]
-                    s3 += weight(kind, w, r3 * columns + column) * x[column]
-                y[row * rows + r0], y[row * rows + r1], y[row * rows + r2], y[row * rows + r3] = s0, s1, s2, s3
+                    sum0 += read_weight(kind, weights, row0 * columns + column) * x[column]
+                    sum1 += read_weight(kind, weights, row1 * columns + column) * x[column]
+                    sum2 += read_weight(kind, weights, row2 * columns + column) * x[column]
+                    sum3 += read_weight(kind, weights, row3 * columns + column) * x[column]
+                y[item * rows + row0] = sum0
+                y[item * rows + row1] = sum1
+                y[item * rows + row2] = sum2
+                y[item * rows + row3] = sum3
         return 0
 
-    return cfunc(KERNEL, cache=True, error_model="numpy", fastmath=SUMS)(product)
+    return c_function(product, KERNEL, reorder_sums=True)

@@ -13,15 +13,26 @@ from torch.nn import functional as F
 from refzoo.ops.blocks import FORMATS, block_size
 
 LANES = 16
-RUN = 32  # codes that fill a whole number of words, at any width
+WORD_BITS = 32
+RUN = 32  # This many codes fill a whole number of words, however many bits each has.
 
 
 class Layout(NamedTuple):
     bits: int
-    offset: int  # a stored code is the format's plus this
-    group: int  # codes that share a scale
-    block: int  # codes that share d; a larger block has small integer scales
+    offset: int  # A stored code is the format's code plus this.
+    group: int  # This many codes share a scale.
+    block: int  # This many codes share the float16 factor d.
     has_minimum: bool
+
+    @property
+    def factors(self) -> int:
+        """How many numbers turn a code into a weight: the scale, and perhaps the minimum."""
+        return 2 if self.has_minimum else 1
+
+    @property
+    def has_small_scales(self) -> bool:
+        """Whether a block has several groups, each with small integers that multiply d and d_min."""
+        return self.block > self.group
 
 
 LAYOUTS = {
@@ -44,35 +55,50 @@ class Tiles(NamedTuple):
     smalls: Tensor  # int8 [tiles, groups · (0, 1 or 2), LANES]: the scale, then the minimum
 
 
-def empty_tiles(kind: str, rows: int, columns: int, device: str = "cpu") -> Tiles:
-    bits, _, group, block, has_minimum = LAYOUTS[kind]
-    counts = (
-        columns // RUN * bits,
-        columns // block * (1 + has_minimum),
-        columns // group * (1 + has_minimum) * (block > group),
-    )
-    dtypes = torch.int32, torch.float16, torch.int8
+def empty_tiles(kind: str, rows: int, columns: int, device: torch.device | str = "cpu") -> Tiles:
+    layout = LAYOUTS[kind]
+    tiles = (rows + LANES - 1) // LANES
+    small_groups = columns // layout.group if layout.has_small_scales else 0
+
+    def empty(per_row: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(tiles, per_row, LANES, dtype=dtype, device=device)
+
     return Tiles(
-        *(
-            torch.empty(-(-rows // LANES), count, LANES, dtype=dtype, device=device)
-            for count, dtype in zip(counts, dtypes, strict=True)
-        )
+        words=empty(columns // RUN * layout.bits, torch.int32),
+        halves=empty(columns // layout.block * layout.factors, torch.float16),
+        smalls=empty(small_groups * layout.factors, torch.int8),
     )
 
 
 def fill_tiles(tiles: Tiles, first_row: int, data: Tensor, kind: str) -> None:
     """Lays out `data`, the file's bytes of the rows from `first_row`, which starts a tile."""
-    bits, offset, *_ = LAYOUTS[kind]
-    data = F.pad(data, (0, 0, 0, -len(data) % LANES))
-    codes, d, d_min, scales, minimums = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
-    runs = (codes.view(torch.uint8) + offset).reshape(-1, RUN).T.contiguous()
-    words = torch.zeros(bits, runs.shape[1], dtype=torch.int32)
-    for index, code in enumerate(runs):
-        word, shift = divmod(index * bits, 32)
+    layout = LAYOUTS[kind]
+    _, block_bytes = block_size(kind)
+    padded = F.pad(data, (0, 0, 0, -len(data) % LANES))
+    codes, d, d_min, scales, minimums = FORMATS[kind](padded.reshape(-1, block_bytes))
+    words = _pack(codes.view(torch.uint8) + layout.offset, layout.bits)
+
+    first_tile = first_row // LANES
+    _interleave(tiles.words[first_tile:], *words)
+    _interleave(tiles.halves[first_tile:], d, d_min)
+    if layout.has_small_scales:
+        _interleave(tiles.smalls[first_tile:], scales, minimums)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    """The words [bits, runs] that hold each run of unsigned codes, with the first code in the lowest bits."""
+    by_place = codes.reshape(-1, RUN).T.contiguous()  # [RUN, runs]
+    words = torch.zeros(bits, by_place.shape[1], dtype=torch.int32)
+    for place, code in enumerate(by_place):
+        word, shift = divmod(place * bits, WORD_BITS)
         words[word] |= code.int() << shift
-        if shift + bits > 32:
-            words[word + 1] |= code >> 32 - shift
-    for target, parts in zip(tiles, (list(words), (d, d_min), (scales, minimums)), strict=True):
-        if target.numel():
-            by_row = torch.stack([part for part in parts if part is not None], -1).view(-1, LANES, target.shape[1])
-            target[first_row // LANES :][: len(by_row)] = by_row.mT
+        if shift + bits > WORD_BITS:
+            words[word + 1] |= code >> (WORD_BITS - shift)
+    return words
+
+
+def _interleave(target: Tensor, *fields: Tensor | None) -> None:
+    """Writes the fields' values in turn into the first tiles of `target`, with each row in its own lane."""
+    present = [field for field in fields if field is not None]
+    by_row = torch.stack(present, -1).view(-1, LANES, target.shape[1])
+    target[: len(by_row)] = by_row.mT
