@@ -21,7 +21,7 @@ lint: .venv/test-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-oracles: .venv/llama .oracles/source .oracles/tools
+oracles: .venv/llama .oracles/source .oracles/tools .oracles/newer
 	$(BIN)/pytest -m oracle
 
 real: .venv/test-tools
@@ -58,3 +58,7 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 # llama-quantize, llama-gguf-split and llama-results.
 .oracles/tools:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge llama.cpp
+
+# A newer Python and torch for the install test. conda-forge's torch comes without gigabytes of CUDA libraries.
+.oracles/newer:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge 'python>=3.13' pytorch-cpu=2.14.1

@@ -1,18 +1,28 @@
 """The package as users get it."""
 
+import json
+import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
-import venv
+import tomllib
 import zipfile
+from importlib import metadata
+from importlib.util import find_spec
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import refzoo
-from helpers import ROOT, SMOL
+from helpers import JFK, REQUEST, ROOT, SMOL, same_json
 from refzoo import extras
 
 FOLDERS = {"zoo": "refzoo", "ops": "refzoo/ops", "models": "refzoo/models", "loaders": "refzoo/loaders"}
+GIT_URL = f"git+{ROOT.resolve().as_uri()}"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +59,29 @@ def test_help_needs_no_torch_and_running_no_transformers(tiny):
     }
 
 
+def test_every_range_has_two_ends_and_holds_the_tested_version():
+    tested = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
+    tested = {canonicalize_name(name): version for name, version in tested.items()}
+    optional = [line for extra in extras.EXTRAS for line in PROJECT["optional-dependencies"][extra]]
+    for requirement in map(Requirement, PROJECT["dependencies"] + optional):
+        assert {bound.operator for bound in requirement.specifier} in ({">=", "<"}, {"=="}), requirement
+        assert tested[canonicalize_name(requirement.name)] in requirement.specifier, requirement
+
+
+def hide(monkeypatch, *modules):
+    monkeypatch.setattr(extras, "find_spec", lambda name: None if name in modules else find_spec(name))
+
+
+def advice(feature):
+    """The words of the command that ends the refusal."""
+    with pytest.raises(refzoo.RefzooError) as refusal:
+        feature()
+    return shlex.split(str(refusal.value).rpartition("; run ")[2])
+
+
 def test_a_missing_extra_names_its_install_command(tiny, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    hide(monkeypatch, "peft", "numba", "matplotlib")
+    monkeypatch.setattr(sys, "executable", "/my env's/python")
     model = refzoo.load(tiny("qwen3"))
     assert model.generate("Hi", 3).token_ids
     features = {
@@ -59,17 +90,109 @@ def test_a_missing_extra_names_its_install_command(tiny, monkeypatch):
         "notebooks": lambda: refzoo.plots.attention(model, "Hi"),
     }
     for extra, feature in features.items():
-        with pytest.raises(refzoo.RefzooError, match=rf"pip install 'refzoo\[{extra}\]'"):
-            feature()
+        words = advice(feature)
+        assert words[:4] == ["/my env's/python", "-m", "pip", "install"]
+        declared = PROJECT["optional-dependencies"][extra]
+        assert [Requirement(word).name for word in words[4:]] == [Requirement(line).name for line in declared]
+
+
+@pytest.mark.parametrize(
+    ("uv", "start"),
+    [
+        ("bin/uv", ["uv", "pip", "install", "--python", sys.executable]),
+        (None, [sys.executable, "-m", "ensurepip", "&&", sys.executable, "-m", "pip", "install"]),
+    ],
+)
+def test_the_install_command_where_there_is_no_pip(monkeypatch, uv, start):
+    hide(monkeypatch, "pip", "numba")
+    monkeypatch.setattr(shutil, "which", lambda name: uv)
+    monkeypatch.setattr(metadata, "requires", lambda name: ["torch", 'numba<9,>=1; extra == "fast"'])
+    assert advice(lambda: extras.require_extra("fast", "packing")) == [*start, "numba<9,>=1"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "AttributeError: .*cfunc"),
+        ("", "AttributeError: .*cfunc"),
+        ("raise ImportError('needs an older NumPy')", "ImportError: needs an older NumPy"),
+        ("raise OSError('no shared object')", "OSError: no shared object"),
+        ("def (", "SyntaxError"),
+    ],
+)
+def test_a_broken_extra_is_refused_with_its_cause(tiny, tmp_path, monkeypatch, source, cause):
+    path = tiny("qwen3")
+    assert extras.has_extra("fast")
+    (tmp_path / "numba").mkdir()
+    if source is not None:
+        (tmp_path / "numba/__init__.py").write_text(source)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for name in [name for name in sys.modules if name.partition(".")[0] == "numba"]:
+        monkeypatch.delitem(sys.modules, name)
+
+    assert not extras.has_extra("fast")
+    with pytest.raises(refzoo.RefzooError, match=f"numba, which is installed but broken .{cause}.* uninstall numba &&"):
+        refzoo.load(path, packed=True)
+
+
+class Environment:
+    """A new virtual environment, as a user makes one."""
+
+    def __init__(self, folder, python, *options):
+        self.folder = folder
+        subprocess.run([python, "-m", "venv", *options, folder], check=True)
+
+    def run(self, program, *arguments, status=0):
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        command = [self.folder / "bin" / program, *arguments]
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr[-2000:]
+        return done
+
+    def install(self, *requirements):
+        self.run("python", "-m", "pip", "install", "--no-compile", *requirements)
+
+
+def check_the_three_tasks(environment, tiny, cli):
+    """The answers must be those that the tested versions of the dependencies give."""
+    demo = environment.run("refzoo", "generate", SMOL, "What is the capital of France?", "--chat")
+    assert demo.stdout == "The capital of France is Paris.\n"
+
+    request = environment.folder / "request.json"
+    request.write_text(json.dumps(REQUEST))
+    decide = ["decide", tiny("decision2", "q8_0"), request]
+    answers = json.loads(environment.run("refzoo", *decide).stdout)["answers"]
+    assert answers.keys() == REQUEST["questions"].keys()
+    same_json(answers, json.loads(cli(*decide).out)["answers"])
+
+    transcribe = ["transcribe", tiny("cohere_asr"), JFK, "--max-new-tokens", "8"]
+    transcript = environment.run("refzoo", *transcribe).stdout
+    assert transcript.strip()
+    assert transcript == cli(*transcribe).out
 
 
 @pytest.mark.oracle
-def test_the_demo_runs_in_an_empty_environment(wheel, tmp_path):
-    venv.create(tmp_path, with_pip=True)
-    for source in (wheel, f"git+{ROOT.resolve().as_uri()}"):
-        subprocess.run(
-            [tmp_path / "bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", source], check=True
-        )
-        demo = [tmp_path / "bin/refzoo", "generate", SMOL, "What is the capital of France?", "--chat"]
-        assert subprocess.check_output(demo, cwd=tmp_path, text=True) == "The capital of France is Paris.\n"
-        subprocess.run([tmp_path / "bin/pip", "uninstall", "--quiet", "--yes", "refzoo"], check=True)
+def test_an_empty_environment_on_this_python(wheel, tiny, cli, tmp_path):
+    environment = Environment(tmp_path, sys.executable)
+    torch = re.search(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[0]
+    for source in (wheel, GIT_URL):
+        environment.install(torch, source)
+        check_the_three_tasks(environment, tiny, cli)
+        environment.run("pip", "uninstall", "--yes", "refzoo")
+
+
+@pytest.mark.oracle
+def test_an_empty_environment_on_a_newer_python_and_torch(wheel, tiny, cli, tmp_path):
+    environment = Environment(tmp_path, ROOT / ".oracles/newer/bin/python", "--system-site-packages")
+    for source in (GIT_URL, wheel):
+        environment.run("pip", "uninstall", "--yes", "refzoo")
+        environment.install(source)
+        check_the_three_tasks(environment, tiny, cli)
+    environment.run(
+        "python", "-c", "import sys, torch; assert sys.version_info >= (3, 13) and torch.__version__ >= '2.14'"
+    )
+
+    generate = ["generate", tiny("qwen3", "q8_0"), "It is", "--max-new-tokens", "8"]
+    refusal = environment.run("refzoo", *generate, "--packed", status=2).stderr
+    subprocess.run(refusal.rpartition("; run ")[2], shell=True, check=True)
+    assert environment.run("refzoo", *generate, "--packed").stdout == cli(*generate).out
