@@ -37,9 +37,13 @@ class Folder:
             return os.path.isfile(self.root / name)
 
     def glob(self, pattern: str) -> list[str]:
+        first, _, rest = pattern.partition("/")
         with self._looking(), blame(self):
-            found = [path.relative_to(self.root) for path in self.root.glob(pattern)]
-        return sorted(str(path) for path in found if not path.parts[0].startswith(PREFIX))
+            # A writer's scratch folder is never entered, since it may vanish at any moment.
+            found = [path for path in self.root.glob(first) if not path.name.startswith(PREFIX)]
+            if rest:
+                found = [path for folder in found for path in folder.glob(rest)]
+        return sorted(str(path.relative_to(self.root)) for path in found)
 
     @contextmanager
     def _looking(self) -> Iterator[None]:

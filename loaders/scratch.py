@@ -30,7 +30,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
                 file.close()  # Windows cannot move a folder that holds an open file.
             yield scratch
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _remove(scratch)
 
 
 @contextmanager
@@ -75,7 +75,20 @@ def _sweep(parent: Path) -> None:
     for scratch in parent.glob(f"{PREFIX}*{SUFFIX}"):
         with writer_of(scratch) as writer:
             if writer == "dead":
-                shutil.rmtree(scratch, ignore_errors=True)
+                _remove(scratch)
+
+
+def _remove(scratch: Path) -> None:
+    """The lock goes last, so that a folder whose removal was cut off is still swept."""
+    if scratch.is_symlink():
+        return  # No writer makes a link, and what it leads to is not ours to delete.
+    with suppress(OSError):
+        for entry in scratch.iterdir():
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != LOCK:
+                entry.unlink()
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def files_under(folder: Path) -> list[str]:

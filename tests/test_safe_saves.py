@@ -199,6 +199,21 @@ def test_a_live_save_is_left_alone(tmp_path, monkeypatch):
         assert contents(root) == before
 
 
+def test_the_next_write_sweeps_only_what_a_dead_writer_left(tmp_path):
+    def write(name):
+        with replacing_file(tmp_path / "out" / name) as file:
+            file.write_bytes(name.encode())
+
+    fill(tmp_path, {"theirs/lock": b"", "theirs/notes": b"mine", "out/.refzoo-released.tmp/old-0": b"weights"})
+    (tmp_path / "out/.refzoo-link.tmp").symlink_to(tmp_path / "theirs")
+    with stopped_at(1, partial(write, "first")):
+        write("second")
+        assert b"first" in contents(tmp_path).values()
+        assert Folder(tmp_path / "out").glob("*/*") == []
+    write("third")
+    assert set(contents(tmp_path).values()) == {b"", b"mine", b"weights", b"second", b"third"}
+
+
 def test_without_locks_the_error_gives_commands_that_work(tmp_path, monkeypatch):
     root = fill(tmp_path / "my $model", OLD)
     assert killed_at(7, partial(save_files, root))
