@@ -16,7 +16,7 @@ from refzoo.loaders.progress import progress
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.log_mel import SAMPLE_RATE
 
-from .audio import chunks, clip_name, is_one_clip
+from .audio import Audio, Rate, as_clips, chunks, clip_name, is_one_clip, is_silent
 from .batching import groups
 from .decoding import Decoded, NonFiniteLogits, generate_tokens, require_count
 from .hooks import explain_non_finite
@@ -44,11 +44,11 @@ class SpeechModel(Model):
 
     def transcribe(
         self,
-        audio: Any,
+        audio: Audio | Sequence[Audio],
         language: str = "en",
         punctuation: bool = True,
         *,
-        sample_rate: int | None = None,
+        sample_rate: Rate | None = None,
         max_new_tokens: int | None = None,
         batch_size: int = 4,
         dither: bool = True,
@@ -62,15 +62,15 @@ class SpeechModel(Model):
         room = self.config.max_position_embeddings - len(prompt)
         require_count("batch_size", batch_size)
         require_count("max_new_tokens", room if max_new_tokens is None else max_new_tokens)
-        limit = min(room, max_new_tokens or room)
-        clips = [audio] if is_one_clip(audio) else audio
+        limit = min(room, int(max_new_tokens or room))
+        clips = as_clips(audio)
         pieces = ((index, *chunk) for index, clip in enumerate(clips) for chunk in chunks(clip, sample_rate))
         found: list[list[Chunk]] = [[] for _ in clips]
         with progress("Transcribing", "s of audio") as bar:
             for batch in groups(pieces, lambda batch: len(batch) <= batch_size):
                 rows = self._decode([samples for _, _, samples in batch], prompt, limit, dither)
                 for (index, start, samples), row in zip(batch, rows, strict=True):
-                    chunk = self._chunk(start, len(samples), row, at_context=limit != max_new_tokens)
+                    chunk = self._chunk(start, samples, row, at_context=limit != max_new_tokens)
                     if chunk.warning:
                         place = f"{clip_name(clips[index])}: the chunk at {clock(chunk.start)}"
                         warnings.warn(f"{place} {chunk.warning}; its text is kept as it came", stacklevel=2)
@@ -118,10 +118,11 @@ class SpeechModel(Model):
             again = partial(start, [clips[error.row]], prompt + error.token_ids, 1)
             raise RefzooError(explain_non_finite(self.module, again)) from None
 
-    def _chunk(self, start: int, length: int, row: Decoded, at_context: bool) -> Chunk:
+    def _chunk(self, start: int, samples: np.ndarray, row: Decoded, at_context: bool) -> Chunk:
         ended = row.stop_reason == "end_token"
         text = self.tokenizer.decode(row.token_ids[:-1] if ended else row.token_ids, skip_special_tokens=True).strip()
         reason = "context" if at_context and not ended else row.stop_reason
+        end = start + len(samples)
         return Chunk(
-            start / SAMPLE_RATE, (start + length) / SAMPLE_RATE, text, row.token_ids, reason, loops(row.token_ids)
+            start / SAMPLE_RATE, end / SAMPLE_RATE, text, row.token_ids, reason, loops(row.token_ids), is_silent(samples)
         )

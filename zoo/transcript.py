@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from .display import RED, Shown, chip, shorten, table
 
-LOOP_REPEATS, LOOP_TOKENS, LONGEST_PHRASE = 4, 24, 64
+LOOP_REPEATS = 4
+LOOP_TOKENS = 24
+LONGEST_PHRASE = 64
+WORD_JOINER = "\u2060"
 
 
 @dataclass
@@ -17,11 +20,18 @@ class Chunk:
     token_ids: list[int]
     stop_reason: str  # "end_token"; or "max_new_tokens" or "context", where the text is cut short
     looped: bool = False
+    silent: bool = False  # The model writes a sentence for silence too.
 
     @property
     def warning(self) -> str:
-        causes = [f"hit the token limit ({self.stop_reason})"] * (self.stop_reason != "end_token")
-        return " and ".join(causes + ["repeats itself"] * self.looped)
+        causes = []
+        if self.silent:
+            causes.append("is silent (any words are invented)")
+        if self.stop_reason != "end_token":
+            causes.append(f"hit the token limit ({self.stop_reason})")
+        if self.looped:
+            causes.append("repeats itself")
+        return " and ".join(causes)
 
 
 def loops(tokens: Sequence[int]) -> bool:
@@ -45,17 +55,16 @@ class Transcript(Shown):
 
     def srt(self) -> str:
         """SRT has no escapes, so a word joiner keeps players from reading a tag, and readers from reading a time."""
-        cues = enumerate(self._cues(","), 1)
-        inert = str.maketrans({"<": "<\u2060", "{": "{\u2060"})
-        return "".join(
-            f"{n}\n{times}\n{text.translate(inert).replace('-->', '--' + chr(0x2060) + '>')}\n\n"
-            for n, (times, text) in cues
-        )
+        cues = []
+        for number, (times, text) in enumerate(self._cues(","), 1):
+            inert = text.replace("<", f"<{WORD_JOINER}").replace("{", "{" + WORD_JOINER)
+            inert = inert.replace("-->", f"--{WORD_JOINER}>")
+            cues.append(f"{number}\n{times}\n{inert}\n\n")
+        return "".join(cues)
 
     def vtt(self) -> str:
-        return "WEBVTT\n\n" + "".join(
-            f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in self._cues(".")
-        )
+        cues = [f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in self._cues(".")]
+        return "WEBVTT\n\n" + "".join(cues)
 
     def _cues(self, point: str) -> Iterator[tuple[str, str]]:
         for chunk in self.chunks:
@@ -66,7 +75,10 @@ class Transcript(Shown):
         return f"Transcript({shorten(self.text)!r}, {self.chunks[-1].end:.1f} s, chunks={len(self.chunks)})"
 
     def _html(self) -> str:
-        rows = [(clock(c.start), clock(c.end), c.text, c.warning and chip(c.warning, RED)) for c in self.chunks]
+        rows = []
+        for chunk in self.chunks:
+            flag = chip(chunk.warning, RED) if chunk.warning else ""
+            rows.append((clock(chunk.start), clock(chunk.end), chunk.text, flag))
         return table(rows, ("start", "end", f"text ({self.language})", ""))
 
 
