@@ -8,8 +8,10 @@ SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 DRAFT_MARKS = ("mtp-", "eagle3-", "dflash-", "dspark-")
 COMPANION_MARKS = ("mmproj", "imatrix", *DRAFT_MARKS)
-# A tag starts a word, so that F16 is not found in BF16, nor K_M in Q4_K_M.
-WORD_START = r"(^|[-./]|(?<![A-Z]\d)_)"
+# A tag starts a word, so that F16 is not found in BF16.
+WORD_START = r"(^|[-./])"
+# The last word may also follow an underscore, unless that is within a tag such as Q4_K_M.
+LAST_WORD_START = r"(^|[-./]|(?<![A-Z]\d)_)"
 
 
 class Choice(NamedTuple):
@@ -58,7 +60,7 @@ def choose_tagged(names: list[str], tag: str) -> Choice | None:
 
 
 def ends_in_tag(name: str, tag: str) -> bool:
-    return bool(re.search(f"{_tag_pattern(tag)}$", _stem(name), re.IGNORECASE))
+    return bool(re.search(f"{LAST_WORD_START}{_tag_pattern(tag)}$", _stem(name), re.IGNORECASE))
 
 
 def tags_of(names: list[str]) -> list[str]:
@@ -71,11 +73,11 @@ def tags_of(names: list[str]) -> list[str]:
 
 
 def _has_tag(name: str, tag: str) -> bool:
-    return bool(re.search(f"{_tag_pattern(tag)}[-.]", name, re.IGNORECASE))
+    return bool(re.search(f"{WORD_START}{_tag_pattern(tag)}[-.]", name, re.IGNORECASE))
 
 
 def _tag_pattern(tag: str) -> str:
-    return WORD_START + re.escape(tag.removesuffix(".gguf"))
+    return re.escape(tag.removesuffix(".gguf"))
 
 
 def _near_the_top(names: list[str]) -> list[str]:

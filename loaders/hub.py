@@ -131,11 +131,11 @@ def _cached_folder(address: HubAddress, failure: HubFailure) -> CachedFolder:
 
 def _snapshots_without_a_branch(repo: str) -> list[Path]:
     """The cache's folders of the commits that were fetched by their hash, the latest first."""
-    from huggingface_hub import errors, scan_cache_dir
+    from huggingface_hub import constants, errors, scan_cache_dir
 
     try:
-        repos = scan_cache_dir().repos
-    except errors.CacheNotFound:
+        repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except (errors.CacheNotFound, ValueError):  # The latter says that the cache is not a folder.
         return []
     ours = [cached for cached in repos if cached.repo_type == "model" and cached.repo_id == repo]
     # A shortened hash is kept as if it were a branch.

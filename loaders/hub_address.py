@@ -61,7 +61,7 @@ def split_tag(text: str) -> tuple[str, str]:
 
 def _parse_url(after_host: str) -> HubAddress | None:
     url = urlsplit(f"/{after_host.lstrip('/')}")
-    place, tag = split_tag(unquote(url.path).strip("/"))
+    place, tag = split_tag(url.path.strip("/").replace("%3A", ":"))
     found = REPO.fullmatch(place)
     if not found:
         return None
@@ -72,5 +72,6 @@ def _parse_url(after_host: str) -> HubAddress | None:
     path = found["path"] or ""
     page = PAGE.fullmatch(path)
     if page:
-        return HubAddress(repo, shown_file or page["path"] or "", tag, page["revision"])
-    return HubAddress(repo, shown_file or path, tag)
+        # The escapes are undone last, since a branch may have an escaped slash in its name.
+        return HubAddress(repo, shown_file or unquote(page["path"] or ""), tag, unquote(page["revision"]))
+    return HubAddress(repo, shown_file or unquote(path), tag)

@@ -116,13 +116,19 @@ def _open_on_hub(folder: HubFolder, address: HubAddress) -> Gguf | Folder:
 
 def _open_folder(folder: Folder, tag: str) -> Gguf | Folder:
     names = _gguf_names(folder)
-    has_own_weights = "config.json" in folder and folder.glob("*.safetensors")
-    if not tag and (has_own_weights or not names):
+    if not tag and (not names or _has_own_weights(folder, names)):
         return folder
     choice = _choose(folder, names, tag)
     if choice.doubt:
         warnings.warn(f"{folder}: {choice.doubt}, and {choice.name} is used{_offer(folder)}", stacklevel=2)
     return _open_gguf(folder, choice.name)
+
+
+def _has_own_weights(folder: Folder, ggufs: list[str]) -> bool:
+    """Whether the folder is a model itself, with the GGUFs as extras. Weights at the top always count."""
+    ggufs_lie_deep = all(name.count("/") > 1 for name in ggufs)
+    weights = folder.glob("*.safetensors") or (ggufs_lie_deep and folder.glob("*/*.safetensors"))
+    return "config.json" in folder and bool(weights)
 
 
 def _gguf_names(folder: Folder) -> list[str]:

@@ -139,7 +139,9 @@ def _array_blocks(columns: np.ndarray, rate: int, mixer: Mixer) -> Iterator[np.n
     length, channels = columns.shape
     require(length <= MAX_SECONDS * rate, TOO_LONG)
     if channels > 2:
-        warnings.warn(f"the array is taken as {channels} channels of one clip; give several clips as a list", stacklevel=2)
+        warnings.warn(
+            f"the array is taken as {channels} channels of one clip; give several clips as a list", stacklevel=2
+        )
     if columns.dtype == np.int32 and 0 < np.abs(columns).max(initial=0) <= 2**15:
         raise RefzooError(
             "int32 samples should reach towards 2³¹, and these look like 16-bit ones; convert them to int16"

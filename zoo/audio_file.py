@@ -18,6 +18,7 @@ from .audio_frames import MAX_SECONDS, TOO_LONG, checked_rate, mono_frames, resa
 from .audio_headers import check_header
 
 GAP_SECONDS = 0.2  # Smaller jumps in the timestamps are jitter or a codec's delay.
+FLAC_GAP_SECONDS = 0.01  # FLAC counts every sample, so any gap is a lost frame.
 # The formats that state their length, and by how many seconds a whole file may fall short of it.
 STATED_LENGTHS = dict.fromkeys(("flac", "aiff", "au", "wv"), 0.02) | dict.fromkeys(("wav", "mov", "ogg", "asf"), 0.3)
 # These formats are read only as far as their header says, though more may follow.
@@ -77,9 +78,6 @@ class Track:
         tracks = len(self.container.streams.audio)
         if tracks > 1:
             self.warn(f"the file has {tracks} audio tracks, and only the first is used")
-        if self.format == "flac":
-            # Without its checksum, a damaged frame can decode as noise.
-            self.stream.codec_context.options = {"err_detect": "crccheck+explode"}
         for packet in self.container.demux():
             self._note_progress(packet)
             if packet.stream.index != self.stream.index:
@@ -109,9 +107,9 @@ class Track:
         """Tags and an index may follow the sound, but they are small beside it."""
         size = self.path.stat().st_size
         rest = size - self.last_byte
-        if self.format in STOP_EARLY and self.last_byte and len(self.container.streams) == 1:
-            if rest > max(2**15, size / 3):
-                return f"{rest:,} bytes follow the end of the audio at {self.clock:.1f} s, and are not used"
+        is_all_sound = len(self.container.streams) == 1
+        if self.format in STOP_EARLY and is_all_sound and self.last_byte and rest > max(2**15, size / 3):
+            return f"{rest:,} bytes follow the end of the audio at {self.clock:.1f} s, and are not used"
         return ""
 
     def _slack(self, promised: float) -> float:
@@ -139,7 +137,7 @@ class Track:
 
     def _silence_before(self, frame: av.AudioFrame) -> Iterator[av.AudioFrame]:
         gap = 0.0 if frame.time is None else frame.time - self.origin - self.clock
-        if gap <= GAP_SECONDS:
+        if gap <= (FLAC_GAP_SECONDS if self.format == "flac" else GAP_SECONDS):
             return
         require(self.clock + gap <= MAX_SECONDS, TOO_LONG)
         if self.clock:

@@ -1,4 +1,4 @@
-"""What FFmpeg passes over in silence: a WAV whose header does not fit its length, and an Ogg file with no end."""
+"""What FFmpeg passes over in silence: a header that does not fit the file's length, and an Ogg file with no end."""
 
 import os
 import re
@@ -38,6 +38,10 @@ def check_header(path: Path) -> Finding:
         size = file.seek(0, os.SEEK_END)
         if head[:4] in WAV_ORDERS and head[8:] == b"WAVE":
             return _check_wav(file, size, WAV_ORDERS[head[:4]])
+        if head.startswith(b"RIFF") and head[8:] == b"AVI ":
+            length = int.from_bytes(head[4:8], "little")
+            if size < length and not _is_placeholder(length):
+                return Finding(f"the header gives {length:,} bytes, and there are {size:,}; the file may be cut short")
         if head.startswith(b"OggS") and not _ogg_has_an_end(file, size):
             return Finding("the audio has no last page; the file may be cut short")
     return Finding()
@@ -64,7 +68,7 @@ def _check_wav(file: BinaryIO, size: int, order: ByteOrder) -> Finding:
         return Finding()
     # Some writers leave out the byte that pads an odd length.
     if any(_is_metadata(file, start, size, order) for start in (data.end, data.start + data.length)):
-        if any(chunk.name in (b"data", b"RIFF") for chunk in _riff_chunks(file, data.end, order)):
+        if any(chunk.name == b"data" or chunk.name in WAV_ORDERS for chunk in _riff_chunks(file, data.end, order)):
             return Finding("the file holds several recordings, one after another, and only one is used")
         return Finding()
     if _is_placeholder(data.length):
@@ -82,7 +86,7 @@ def _is_placeholder(length: int) -> bool:
 
 def _is_metadata(file: BinaryIO, start: int, size: int, order: ByteOrder) -> bool:
     chunk = next(_riff_chunks(file, start, order), None)
-    is_chunk = chunk is not None and (chunk.start + chunk.length <= size or chunk.name == b"RIFF")
+    is_chunk = chunk is not None and (chunk.start + chunk.length <= size or chunk.name in WAV_ORDERS)
     return is_chunk or _read(file, start, 8).startswith(TAGS)
 
 

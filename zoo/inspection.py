@@ -15,36 +15,38 @@ from refzoo.loaders.sources import Gguf, Source, resolve_source
 from refzoo.loaders.weights import plan
 from refzoo.ops.errors import RefzooError
 
-from .display import Report, facts, heading, join, shorten, table, text_table
+from .display import Report, as_text, facts, heading, join, shorten, table, text_table
 
 LISTED = 16  # items shown of a long list, such as the vocabulary
+SHOWN_APART = ("metadata", "tensors", "config")
 
 
 class Summary(Report):
     """It prints as a table."""
 
     def _overview(self) -> dict[str, Any]:
-        rows = {
-            key: value
-            for key, value in self.items()
-            if key not in ("metadata", "tensors", "config") and value is not None
-        }
-        sizes = {
-            key: {kind: human_size(size) for kind, size in self[key].items()} for key in ("bytes_by_type", "memory")
-        }
-        return rows | sizes | {key: value for key, value in self["config"].items() if key != "rope"}
+        rows = {key: value for key, value in self.items() if key not in SHOWN_APART and value is not None}
+        for key in ("bytes_by_type", "memory"):
+            rows[key] = {kind: human_size(size) for kind, size in self[key].items()}
+        return rows | {key: value for key, value in self["config"].items() if key != "rope"}
 
-    def _tables(self) -> dict[str, list[Any]]:
-        metadata = [(key, shorten(repr(value), 120)) for key, value in self.get("metadata", {}).items()]
-        tensors = [(t["name"], t["type"], str(t["shape"]), human_size(t["bytes"])) for t in self.get("tensors", [])]
-        return {title: rows for title, rows in (("metadata", metadata), ("tensors", tensors)) if rows}
+    def _tables(self) -> dict[str, list[tuple[str, ...]]]:
+        tables: dict[str, list[tuple[str, ...]]] = {}
+        if self.get("metadata"):
+            tables["metadata"] = [(key, shorten(repr(value), 120)) for key, value in self["metadata"].items()]
+        if self.get("tensors"):
+            tables["tensors"] = [
+                (tensor["name"], tensor["type"], str(tensor["shape"]), human_size(tensor["bytes"]))
+                for tensor in self["tensors"]
+            ]
+        return tables
 
     def __str__(self) -> str:
         return "\n\n".join(map(text_table, [self._overview().items(), *self._tables().values()]))
 
     def __repr__(self) -> str:
-        kinds = ", ".join(self["bytes_by_type"])
-        return f"Summary({self['architecture']}, {self['parameters']:,} parameters, {kinds})"
+        kinds = as_text(", ".join(self["bytes_by_type"]))
+        return f"Summary({as_text(self['architecture'])}, {self['parameters']:,} parameters, {kinds})"
 
     def _html(self) -> str:
         overview = facts(self["name"] or self["source"], self._overview())
@@ -54,10 +56,12 @@ class Summary(Report):
 def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, revision: str | None = None) -> Summary:
     """Describes any GGUF or model folder. Where refzoo cannot run it, `refusal` says why."""
     container, _, commit = resolve_source(source, headers_only=True, revision=revision)
-    keys, checkpoint, refusal = _keys(container), None, None
+    keys = _keys(container)
     has_weights = isinstance(container, Gguf) or container.weights_file or container.glob("*.safetensors")
     stored = list(container.tensors().values()) if has_weights else []
     parameters = sum(tensor.numel for tensor in stored)
+    checkpoint = None
+    refusal = None
     try:
         checkpoint = read_checkpoint(container)
         parameters = sum(weight.numel() for weight in plan(checkpoint, compare_copies=False).module.parameters())
@@ -68,9 +72,9 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
         config = asdict(checkpoint.config)
         rope = config.get("backbone", config).pop("rope", None)
     else:
-        own = {key.removeprefix(f"{declared}."): value for key, value in keys.items() if key.startswith(f"{declared}.")}
-        config = own if isinstance(container, Gguf) else keys
+        config = dict(container.settings(f"{declared}.").values) if isinstance(container, Gguf) else dict(keys)
         rope = {key: config.pop(key) for key in list(config) if key.startswith("rope")} or None
+    name = checkpoint.metadata.get("name") if checkpoint else keys.get("general.name")
 
     by_type: Counter[str] = Counter()
     for tensor in stored:
@@ -82,7 +86,7 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
     summary = Summary(
         source=str(container.path if isinstance(container, Gguf) else container.root),
         revision=commit,
-        name=str((checkpoint.metadata.get("name") if checkpoint else keys.get("general.name")) or "") or None,
+        name=str(name) if name else None,
         container="GGUF" if isinstance(container, Gguf) else "safetensors",
         architecture=checkpoint.config.model_type if checkpoint else declared,
         task=architecture_of(checkpoint.config).task if checkpoint else None,
@@ -99,7 +103,8 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
         summary["metadata"] = _plain(keys)
     if tensors:
         summary["tensors"] = [
-            {"name": t.name, "type": t.kind, "shape": list(t.shape), "bytes": t.nbytes} for t in stored
+            {"name": tensor.name, "type": tensor.kind, "shape": list(tensor.shape), "bytes": tensor.nbytes}
+            for tensor in stored
         ]
     return summary
 
@@ -136,6 +141,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
-        return [*map(_plain, value[:LISTED]), *[f"… {len(value):,} in all"] * (len(value) > LISTED)]
-    value = value.item() if isinstance(value, np.generic) else value
+        items = [_plain(item) for item in value[:LISTED]]
+        if len(value) > LISTED:
+            items.append(f"… {len(value):,} in all")
+        return items
+    if isinstance(value, np.generic):
+        value = value.item()
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

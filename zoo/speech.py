@@ -124,5 +124,11 @@ class SpeechModel(Model):
         reason = "context" if at_context and not ended else row.stop_reason
         end = start + len(samples)
         return Chunk(
-            start / SAMPLE_RATE, end / SAMPLE_RATE, text, row.token_ids, reason, loops(row.token_ids), is_silent(samples)
+            start / SAMPLE_RATE,
+            end / SAMPLE_RATE,
+            text,
+            row.token_ids,
+            reason,
+            loops(row.token_ids),
+            is_silent(samples),
         )
