@@ -2,14 +2,24 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from refzoo.ops.errors import RefzooError, require
 
+from .arguments import require_count, require_number
+
 Step = Callable[[Tensor], Tensor]
+NOT_FINITE = -1  # stands for the token of a row whose logits are NaN or infinite
+
+
+@runtime_checkable
+class RunsAhead(Protocol):
+    """A step that wants several calls before the host reads any token, as one on a GPU does."""
+
+    steps_ahead: int
 
 
 @dataclass
@@ -23,12 +33,8 @@ class Decoded:
 class NonFiniteLogits(RefzooError):
     def __init__(self, row: int, token_ids: list[int]) -> None:
         super().__init__(f"the logits of row {row} are not finite after {len(token_ids)} new tokens")
-        self.row, self.token_ids = row, token_ids
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    require(whole and int(value) >= least, f"{name} must be a whole number of {least} or more, not {value!r}")  # type: ignore[call-overload]
+        self.row = row
+        self.token_ids = token_ids
 
 
 @dataclass(frozen=True)
@@ -41,14 +47,15 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        warm = isinstance(self.temperature, Real) and 0 < self.temperature < float("inf")
-        require(warm, f"temperature must be 0 (greedy) or more, not {self.temperature!r}")
-        require(
-            self.top_p is None or (isinstance(self.top_p, Real) and 0 < self.top_p <= 1),
-            f"top_p must be above 0 and at most 1, not {self.top_p!r}",
-        )
-        require_count("top_k", 1 if self.top_k is None else self.top_k)
-        require_count("seed", self.seed or 0, least=0)
+        checked = {"temperature": require_number("temperature", self.temperature)}
+        if self.top_k is not None:
+            checked["top_k"] = require_count("top_k", self.top_k)
+        if self.top_p is not None:
+            checked["top_p"] = require_number("top_p", self.top_p, most=1)
+        if self.seed is not None:
+            checked["seed"] = require_count("seed", self.seed, least=0)
+        for name, number in checked.items():
+            object.__setattr__(self, name, number)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         scores = logits.double()
@@ -63,9 +70,8 @@ class Sampling:
         return scores.softmax(-1)
 
     def chooser(self, rows: int) -> Callable[[Tensor], Tensor]:
-        generators = [
-            None if self.seed is None else torch.Generator().manual_seed(self.seed % 2**64) for _ in range(rows)
-        ]
+        """A function from logits [rows, V] to a drawn token for each row."""
+        generators = [self._generator() for _ in range(rows)]
 
         def choose(logits: Tensor) -> Tensor:
             draws = torch.stack([torch.rand(1, generator=generator, dtype=torch.float64) for generator in generators])
@@ -74,6 +80,9 @@ class Sampling:
             return (cumulative < targets).sum(-1)
 
         return choose
+
+    def _generator(self) -> torch.Generator | None:
+        return None if self.seed is None else torch.Generator().manual_seed(self.seed % 2**64)
 
 
 @torch.inference_mode()
@@ -87,30 +96,37 @@ def token_stream(
 ) -> Iterator[int]:
     """Adds to `rows`, and yields a row's index after each new token. The caller can end it by setting its reason."""
     choose = sampling.chooser(len(rows)) if sampling else None
-    steps_ahead = getattr(step, "steps_ahead", 1)  # a GPU is given several steps before the host reads any
+    steps_ahead = step.steps_ahead if isinstance(step, RunsAhead) else 1
     for row, limit in zip(rows, limits, strict=True):
         row.stop_reason = "" if limit else "max_new_tokens"
     ids = prompt
-    while running := [
-        limit - len(row.token_ids) for row, limit in zip(rows, limits, strict=True) if not row.stop_reason
-    ]:
-        chosen = []
-        for _ in range(min(steps_ahead, max(running))):
+    while steps_left := _steps_left(rows, limits):
+        columns = []
+        for _ in range(min(steps_ahead, steps_left)):
             logits = step(ids)
             require(logits.ndim == 2, f"a step must give logits [batch, vocabulary], not {list(logits.shape)}")
-            best, tokens = logits.max(-1)
-            ids = (choose(logits) if choose else tokens)[:, None]
-            chosen.append(torch.where(best.isfinite(), ids[:, 0], -1))
-        for column in torch.stack(chosen).tolist():
+            best_scores, best_tokens = logits.max(-1)
+            tokens = choose(logits) if choose else best_tokens
+            columns.append(torch.where(best_scores.isfinite(), tokens, NOT_FINITE))
+            ids = tokens[:, None]
+        for column in torch.stack(columns).tolist():
             for index, (row, token) in enumerate(zip(rows, column, strict=True)):
                 if row.stop_reason:
                     continue
-                if token < 0:
+                if token == NOT_FINITE:
                     raise NonFiniteLogits(index, row.token_ids)
                 row.token_ids.append(token)
-                if token in end_ids or len(row.token_ids) == limits[index]:
-                    row.stop_reason = "end_token" if token in end_ids else "max_new_tokens"
+                if token in end_ids:
+                    row.stop_reason = "end_token"
+                elif len(row.token_ids) == limits[index]:
+                    row.stop_reason = "max_new_tokens"
                 yield index
+
+
+def _steps_left(rows: Sequence[Decoded], limits: Sequence[int]) -> int:
+    """The most tokens that a running row may still take."""
+    rooms = [limit - len(row.token_ids) for row, limit in zip(rows, limits, strict=True) if not row.stop_reason]
+    return max(rooms, default=0)
 
 
 def generate_tokens(
@@ -121,9 +137,9 @@ def generate_tokens(
     `step` is called with the prompt, then with each new column [B, 1], and gives logits [B, V]. It
     keeps whatever state it needs: `CachedStep` does that for a module with a cache.
     """
-    require_count("max_new_tokens", max_new_tokens, least=0)
+    limit = require_count("max_new_tokens", max_new_tokens, least=0)
     require(isinstance(prompt, Tensor) and prompt.ndim == 2, "the prompt must be a tensor of ids, [batch, tokens]")
     rows = [Decoded() for _ in prompt]
-    for _ in token_stream(step, prompt, rows, [max_new_tokens] * len(rows), end_ids, sampling):
+    for _ in token_stream(step, prompt, rows, [limit] * len(rows), end_ids, sampling):
         pass
     return rows

@@ -1,18 +1,31 @@
-"""Pieces of HTML for notebooks. Everything that goes in is escaped, unless it is `Markup` from here.
+"""How results show themselves: as HTML in a notebook, and as tables in a terminal.
 
-Colours are translucent and text inherits its own, so one style serves light and dark themes.
+Everything that goes in is escaped, unless it is `Markup` from here. Colours are translucent and text
+inherits its own, so one style serves light and dark themes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from markupsafe import Markup
 
-BLUE, ORANGE, RED, GREEN, GREY = (
-    f"rgba({rgb},.35)" for rgb in ("66,133,244", "245,160,30", "230,60,60", "40,170,90", "128,128,128")
-)
+from .terminal import inert, inert_line
+
+BLUE = "rgba(66,133,244,.35)"
+ORANGE = "rgba(245,160,30,.35)"
+RED = "rgba(230,60,60,.35)"
+GREEN = "rgba(40,170,90,.35)"
+GREY = "rgba(128,128,128,.35)"
+ITEMS_SHOWN = 16  # of a list
+COLUMN_GAP = "  "
 _CELL = f"text-align:left;vertical-align:top;padding:2px 12px 2px 4px;border-bottom:1px solid {GREY}"
+
+
+class Printer(Protocol):
+    """What IPython gives an object to print itself with."""
+
+    def text(self, text: str, /) -> None: ...
 
 
 class Shown:
@@ -23,12 +36,11 @@ class Shown:
 
     def _repr_html_(self) -> str:
         # The classes keep MathJax from reading a user's dollar signs as a formula.
-        return str(
-            Markup('<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5">{}</div>').format(self._html())
-        )
+        frame = Markup('<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5">{}</div>')
+        return str(frame.format(self._html()))
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+    def _repr_pretty_(self, printer: Printer, cycle: bool) -> None:
+        printer.text(inert(repr(self)))
 
 
 class Report(Shown, dict[str, Any]):
@@ -41,24 +53,43 @@ class Report(Shown, dict[str, Any]):
             raise AttributeError(name) from None
 
 
-def as_text(value: Any) -> str:
-    if is_dataclass(value) and not isinstance(value, type) and type(value).__dataclass_params__.repr:  # type: ignore[attr-defined]
-        value = vars(value)
-    if isinstance(value, Mapping):
-        parts = {key: as_text(item) for key, item in value.items() if item is not None}
-        return ", ".join(f"{key} {f'({text})' if ', ' in text else text}" for key, text in parts.items()) or "none"
-    if isinstance(value, list | tuple):
-        return ", ".join(map(as_text, value[:16])) + f", … ({len(value):,} in all)" * (len(value) > 16)
+def as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, float):
         return f"{value:.4g}"
-    return value if isinstance(value, str) else f"{value:,}" if type(value) is int else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    if isinstance(value, list | tuple):
+        shown = ", ".join(map(as_text, value[:ITEMS_SHOWN]))
+        return shown if len(value) <= ITEMS_SHOWN else f"{shown}, … ({len(value):,} in all)"
+    if isinstance(value, Mapping):
+        return _pairs_as_text(value)
+    if _lists_its_fields(value):
+        return _pairs_as_text(vars(value))
+    return str(value)
+
+
+def _lists_its_fields(value: object) -> bool:
+    """Whether it is a dataclass such as a config. One that turns its `repr` off has too much inside to list."""
+    kind = type(value)
+    return is_dataclass(kind) and kind.__dataclass_params__.repr  # type: ignore[attr-defined]
+
+
+def _pairs_as_text(pairs: Mapping[Any, object]) -> str:
+    parts = []
+    for key, item in pairs.items():
+        if item is not None:
+            text = as_text(item)
+            parts.append(f"{key} ({text})" if ", " in text else f"{key} {text}")
+    return ", ".join(parts) or "none"
 
 
 def shorten(text: str, length: int = 60) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def join(parts: Iterable[Any]) -> Markup:
+def join(parts: Iterable[object]) -> Markup:
     return Markup("").join(parts)
 
 
@@ -80,23 +111,31 @@ def bar(share: float, colour: str = BLUE) -> Markup:
     return Markup('<span style="{}"></span> {}').format(style, f"{share:.3f}")
 
 
-def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> Markup:
-    def line(tag: str, cells: Sequence[Any]) -> Markup:
-        cell = Markup(f'<{tag} style="{_CELL}">{{}}</{tag}>')
-        return Markup("<tr>{}</tr>").format(join(cell.format(as_text(value)) for value in cells))
-
-    lines = [line("th", header)] * bool(header) + [line("td", row) for row in rows]
-    return Markup('<table style="border-collapse:collapse;margin:0 0 6px;table-layout:auto">{}</table>').format(
-        join(lines)
-    )
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Markup:
+    lines = [_table_row("td", row) for row in rows]
+    if header:
+        lines.insert(0, _table_row("th", header))
+    frame = Markup('<table style="border-collapse:collapse;margin:0 0 6px;table-layout:auto">{}</table>')
+    return frame.format(join(lines))
 
 
-def facts(title: str, values: Mapping[str, Any]) -> Markup:
+def _table_row(tag: str, values: Sequence[object]) -> Markup:
+    cell = Markup(f'<{tag} style="{_CELL}">{{}}</{tag}>')
+    return Markup("<tr>{}</tr>").format(join(cell.format(as_text(value)) for value in values))
+
+
+def facts(title: str, values: Mapping[str, object]) -> Markup:
     return heading(title) + table((key, value) for key, value in values.items() if value is not None)
 
 
-def text_table(rows: Iterable[Sequence[Any]]) -> str:
-    """The same for a terminal."""
-    cells = [[as_text(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def text_table(rows: Iterable[Sequence[object]]) -> str:
+    """A table for a terminal. Only the last column may hold several lines, and they stay in that column."""
+    texts = [[as_text(value) for value in row] for row in rows]
+    starts = [[inert_line(text) for text in row[:-1]] for row in texts]
+    widths = [max(map(len, column)) for column in zip(*starts, strict=True)]
+    lines = []
+    for start, row in zip(starts, texts, strict=True):
+        padded = "".join(text.ljust(width) + COLUMN_GAP for text, width in zip(start, widths, strict=True))
+        last = inert(row[-1]).replace("\n", "\n" + " " * len(padded))
+        lines.append((padded + last).rstrip())
+    return "\n".join(lines)

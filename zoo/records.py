@@ -3,32 +3,48 @@
 import io
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from refzoo.loaders.json_files import MAX_BYTES, parse_json
+from refzoo.loaders.user_paths import user_path
 from refzoo.ops.errors import RefzooError, blame, require
 
+STANDARD_INPUT = Path("-")
 LINE_SUFFIXES = (".jsonl", ".ndjson")
+BYTE_ORDER_MARK = "\ufeff"
+BLANKS = f"{BYTE_ORDER_MARK} \t\r\n\xa0"
+LINES_TRIED = 100  # of a file that is not one document, to see whether it is JSON Lines
 
 
 class Record(NamedTuple):
-    line: int
-    value: Any  # a RefzooError where the line is bad
+    number: int
+    value: Any  # JSON, or a RefzooError where the line is bad
+
+
+class Records(NamedTuple):
+    unit: str  # what their numbers count: "line", "item", or nothing for a lone document
+    records: Iterator[Record]
 
 
 def text_lines(path: Path) -> Iterator[str]:
-    """The lines of a file, or of standard input for "-". One over the limit is cut there, and the rest skipped."""
-    with blame(path), nullcontext(sys.stdin.buffer) if str(path) == "-" else path.expanduser().open("rb") as binary:
+    """The lines of a file, or of standard input for "-". One over the limit is cut past it, and its rest skipped."""
+    with blame(path), _open(path) as binary:
         file = io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape")
         while line := file.readline(MAX_BYTES + 1):
-            rest = line
-            while len(rest) > MAX_BYTES and not rest.endswith("\n"):
-                rest = file.readline(MAX_BYTES + 1)
             yield line
-        file.detach()
+            while len(line) > MAX_BYTES and not line.endswith("\n"):
+                line = file.readline(MAX_BYTES + 1)
+        file.detach()  # Otherwise the wrapper would close standard input.
+
+
+def _open(path: Path) -> AbstractContextManager[BinaryIO]:
+    if path != STANDARD_INPUT:
+        return user_path(path).open("rb")
+    require(sys.stdin is not None, "standard input is closed")
+    return nullcontext(sys.stdin.buffer)
 
 
 def require_utf8(text: str) -> str:
@@ -40,57 +56,72 @@ def require_utf8(text: str) -> str:
     return text
 
 
-def _record(line: int, text: str) -> Record:
-    try:
-        return Record(line, parse_json(require_utf8(text).lstrip("\ufeff")))  # joined files bring their marks along
-    except RefzooError as error:
-        return Record(line, error)
-
-
-def _records(lines: Iterable[str]) -> Iterator[Record]:
-    return (_record(number, text) for number, text in enumerate(lines, 1) if text.strip("\ufeff \t\r\n\xa0"))
-
-
-def _read(path: Path) -> tuple[bool, Iterator[Record]]:
-    """Whether the file is JSON Lines, and its records. Otherwise it is one document, and gives one record."""
+def read_records(path: Path) -> Records:
+    """The records of JSON Lines, the items of a JSON list, or a lone document."""
     lines = text_lines(path)
-    head, size, whole = [], 0, 0
-    for text in lines:  # Two whole objects in a row, each alone on its line, cannot be part of one document.
-        head.append(text)
-        size += len(text)
-        if text.strip():
-            whole = whole + 1 if text.startswith("{") and isinstance(_record(0, text).value, dict) else 0
-        if whole == 2 or size > MAX_BYTES:
-            break
-    document, filled = _record(1, "".join(head)), [text for text in head if text.strip()]
-    is_bad, named_lines = isinstance(document.value, RefzooError), path.suffix.lower() in LINE_SUFFIXES
-    has_objects = (
-        isinstance(record.value, dict) for record in _records(text for text in filled[:100] if text[0] in "{\ufeff")
-    )
-    if (is_bad and (named_lines or any(has_objects))) or (
-        named_lines and len(filled) == 1 and not isinstance(document.value, list)
-    ):
-        return True, _records(chain(head, lines))
+    head = _read_head(lines)
+    document = _parse("".join(head))
+    filled = [line for line in head if line.strip()]
+    if _is_json_lines(path, filled, document):
+        return Records("line", _line_records(chain(head, lines)))
     require(filled, f"{path}: the file is empty")
-    require(not is_bad, f"{path}: {document.value}")
-    return False, iter([document])
-
-
-def read_records(path: Path) -> tuple[str, Iterator[Record]]:
-    """Records, also from a JSON list; and what their numbers count: "line", "item", or nothing for a lone document."""
-    is_lines, records = _read(path)
-    if is_lines:
-        return "line", records
-    (document,) = records
-    if isinstance(document.value, list):
-        return "item", (Record(*pair) for pair in enumerate(document.value, 1))
-    return "", iter([document])
+    if isinstance(document, RefzooError):
+        raise RefzooError(f"{path}: {document}")
+    if isinstance(document, list):
+        return Records("item", (Record(number, item) for number, item in enumerate(document, 1)))
+    return Records("", iter([Record(1, document)]))
 
 
 def read_document(path: Path) -> Any:
     """The one JSON value in a file."""
-    records = list(islice(read_records(path)[1], 2))
+    records = list(islice(read_records(path).records, 2))
     require(len(records) == 1, f"{path}: expected one JSON document")
-    if isinstance(records[0].value, RefzooError):
-        raise RefzooError(f"{path}: {records[0].value}")
-    return records[0].value
+    document = records[0].value
+    if isinstance(document, RefzooError):
+        raise RefzooError(f"{path}: {document}")
+    return document
+
+
+def _parse(text: str) -> Any:
+    """The JSON value, or the error that says why there is none."""
+    try:
+        # Files that were joined bring their byte order marks along.
+        return parse_json(require_utf8(text).lstrip(BYTE_ORDER_MARK))
+    except RefzooError as error:
+        return error
+
+
+def _line_records(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if line.strip(BLANKS):
+            yield Record(number, _parse(line))
+
+
+def _read_head(lines: Iterator[str]) -> list[str]:
+    """All the lines, or as many as it takes to see that they are not one document."""
+    head = []
+    size = 0
+    objects_in_a_row = 0
+    for line in lines:
+        head.append(line)
+        size += len(line)
+        if _is_whole_object(line):
+            objects_in_a_row += 1
+        elif line.strip():
+            objects_in_a_row = 0
+        # Inside one document, a comma would stand between two objects.
+        if objects_in_a_row == 2 or size > MAX_BYTES:
+            break
+    return head
+
+
+def _is_whole_object(line: str) -> bool:
+    return line.startswith(("{", BYTE_ORDER_MARK)) and isinstance(_parse(line), dict)
+
+
+def _is_json_lines(path: Path, filled: list[str], document: Any) -> bool:
+    """`filled` are the first lines that are not blank, and `document` is what they give when parsed as one."""
+    is_named_so = path.suffix.lower() in LINE_SUFFIXES
+    if isinstance(document, RefzooError):
+        return is_named_so or any(map(_is_whole_object, filled[:LINES_TRIED]))
+    return is_named_so and len(filled) == 1 and not isinstance(document, list)

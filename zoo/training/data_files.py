@@ -4,23 +4,26 @@ import csv
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from refzoo.loaders.json_files import MAX_BYTES
 from refzoo.loaders.sources import Source
+from refzoo.loaders.user_paths import user_path
 from refzoo.ops.errors import RefzooError, blame, require
 
+from ..arguments import plain
 from ..records import Record, read_records, require_utf8, text_lines
 
 T = TypeVar("T")
 Data = Source | Iterable[Mapping[str, Any]]
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 DELIMITERS = ",;\t|"
-TITLE_LINES = 50
-LISTED = 20
-BOOLEANS = {**dict.fromkeys(("true", "yes", "y", "1"), True), **dict.fromkeys(("false", "no", "n", "0"), False)}
+TITLE_LINES = 50  # may stand above a table's header
+LISTED = 20  # rows that one message names
+YES = ("true", "yes", "y", "1")
+NO = ("false", "no", "n", "0")
 
 
 class Rows(NamedTuple):
@@ -41,26 +44,30 @@ class Rows(NamedTuple):
                 examples += parse_row(row, f"{self.unit} {number}")
             except RefzooError as error:
                 faults.append(f"\n  {self.unit} {number}: {error}")
-        more = "\n  …" * (len(faults) > LISTED)
-        require(
-            not faults,
-            f"{self.name}: {len(faults)} of {len(self.records)} rows are bad:{''.join(faults[:LISTED])}{more}",
-        )
+        if faults:
+            listed = "".join(faults[:LISTED])
+            more = "\n  …" if len(faults) > LISTED else ""
+            raise RefzooError(f"{self.name}: {len(faults)} of {len(self.records)} rows are bad:{listed}{more}")
         require(examples, f"{self.name}: there are no rows")
         return examples
+
+
+class Header(NamedTuple):
+    lines_above: int
+    delimiter: str
 
 
 def read_rows(data: Data, columns: Sequence[str]) -> Rows:
     """`columns` are those that a table must have."""
     if not isinstance(data, str | os.PathLike):
-        require(
-            isinstance(data, Iterable) and not isinstance(data, Mapping), "the data is a file name or a list of rows"
-        )
-        return Rows("the data", Path(), "row", [Record(*pair) for pair in enumerate(data, 1)])
-    path = Path(data).expanduser()
+        is_rows = isinstance(data, Iterable) and not isinstance(data, Mapping)
+        require(is_rows, "the data is a file name or a list of rows")
+        return Rows("the data", Path(), "row", [Record(number, row) for number, row in enumerate(data, 1)])
+    path = user_path(data)
     if path.suffix.lower() in TABLE_SUFFIXES:
+        lines = list(text_lines(path))
         with blame(path):
-            return Rows(str(path), path.parent, "line", list(_table(list(text_lines(path)), columns)))
+            return Rows(str(path), path.parent, "line", list(_table_records(lines, columns)))
     unit, records = read_records(path)
     return Rows(str(path), path.parent, unit or "line", list(records))
 
@@ -69,48 +76,59 @@ def _names(cells: Sequence[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str]:
-    """The first line that names the columns, and its delimiter."""
-    for index, line in enumerate(islice(lines, TITLE_LINES)):
+def _find_header(lines: Sequence[str], columns: Sequence[str]) -> Header:
+    """The first line that names the columns."""
+    for index, line in enumerate(lines[:TITLE_LINES]):
         require_utf8(line)
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             with suppress(csv.Error):
-                if set(columns) <= set(
-                    _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-                ):
-                    return index, delimiter
-    cause = f"no header line names the column{'s' * (len(columns) > 1)} {' and '.join(columns)}"
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                if set(columns) <= set(_names(cells)):
+                    return Header(index, delimiter)
+    noun = "columns" if len(columns) > 1 else "column"
+    cause = f"no header line names the {noun} {' and '.join(columns)}"
     raise RefzooError(f"{cause}; a data file is a table with a header, or JSON Lines")
 
 
-def _table(lines: Sequence[str], columns: Sequence[str]) -> Iterator[Record]:
-    start, delimiter = _header(lines, columns)
+def _table_records(lines: Sequence[str], columns: Sequence[str]) -> Iterator[Record]:
+    lines_above, delimiter = _find_header(lines, columns)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    names = _names(next(reader))
+    reader = csv.reader(lines[lines_above:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        names = _names(next(reader))
+    except csv.Error as error:
+        raise RefzooError(f"the quotes of its header do not pair up ({error})") from None
     for column in columns:
         require(names.count(column) == 1, f"two columns are named {column}")
-    while (number := start + reader.line_num + 1) <= len(lines):
+    while lines_above + reader.line_num < len(lines):
+        number = lines_above + reader.line_num + 1
         try:
             cells = [require_utf8(cell).strip() for cell in next(reader)]
-            merged = delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells)
-            require(
-                not merged,
-                "a quote at the start of a text joins it with the next rows; double that quote, and quote the text",
-            )
-            if any(cells) and _names(cells) != names:  # joined files repeat the header
-                stray = any(
-                    cell for index, cell in enumerate(cells) if index >= len(names) or (index and not names[index])
-                )
-                require(
-                    not stray, f"it has more cells than the header; put quotes around a text that holds {delimiter!r}"
-                )
-                yield Record(number, {name: cell for name, cell in zip(names, cells, strict=False) if cell})
+            repeats_header = _names(cells) == names  # Files that were joined do that.
+            if any(cells) and not repeats_header:
+                yield Record(number, _table_row(cells, names, delimiter))
         except csv.Error as error:
             yield Record(number, RefzooError(f"its quotes do not pair up ({error})"))
         except RefzooError as error:
             yield Record(number, error)
 
 
-def boolean(value: Any) -> bool | None:
-    return BOOLEANS.get(str(value).strip().lower())
+def _table_row(cells: Sequence[str], names: Sequence[str], delimiter: str) -> dict[str, str]:
+    """The cells that are not empty, under their columns' names."""
+    if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+        cause = "a quote at the start of a text joins it with the next rows"
+        raise RefzooError(f"{cause}; double that quote, and quote the text")
+    row = {}
+    for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
+        if cell:
+            # Only the first column may have no name: pandas puts its row numbers there.
+            is_expected = name or index == 0
+            require(is_expected, f"it has more cells than the header; put quotes around a text that holds {delimiter!r}")
+            row[name] = cell
+    return row
+
+
+def boolean(value: object) -> bool | None:
+    """None where the value is neither a yes nor a no."""
+    word = str(plain(value)).strip().lower()
+    return word in YES if word in YES + NO else None

@@ -8,16 +8,20 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from refzoo.loaders.json_files import parse_json
 from refzoo.ops.errors import RefzooError, blame, require
 
+from ..arguments import plain, require_number
 from ..questions import Question, canonical, parse_question, parse_request, payload_text
 from ..records import read_document
-from .data_files import boolean
+from ..terminal import inert_line
+from .data_files import LISTED, boolean
+
+GivenQuestion = Mapping[str, Any] | str | os.PathLike[str]  # a question, its JSON or its file, or only its instructions
+SUM_TOLERANCE = 0.011  # Thirds that are written as 0.33 pass.
 
 
 class Labelled(NamedTuple):
@@ -37,66 +41,90 @@ class Labelled(NamedTuple):
     @property
     def fingerprint(self) -> str:
         """What training records. A plain row is its text, since its question is only an option of the run."""
-        return self.fingerprints[self.is_plain]
+        with_question, state_alone = self.fingerprints
+        return state_alone if self.is_plain else with_question
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(canonical(value).encode()).hexdigest()[:16]
 
 
-def is_plain(row: Any) -> bool:
+def is_plain(row: object) -> bool:
     """Whether it is a text with a label, and not a request or the publisher's row."""
-    return isinstance(row, Mapping) and not (
-        "questions" in row or "task_type" in row or isinstance(row.get("options"), list)
-    )
+    if not isinstance(row, Mapping):
+        return False
+    is_request = "questions" in row
+    is_flat = "task_type" in row or isinstance(row.get("options"), list)
+    return not is_request and not is_flat
 
 
 def parse_row(row: Mapping[str, Any], question: Mapping[str, Any] | None, max_options: int) -> Iterator[Labelled]:
     if "questions" in row:
-        request = parse_request(row)
-        for key, given in request.questions.items():
-            with blame(f"question {key!r}"):
-                parsed = parse_question(given, max_options)
-                labelled = Labelled(request.state, parsed, _target(given.get("label"), parsed), id=key)
-            yield labelled
-    elif not is_plain(row):
-        yield _flat_row(row, max_options)
+        yield from _request_row(row, max_options)
+    elif is_plain(row):
+        yield _plain_row(row, question, max_options)
     else:
-        require(
-            "text" in row,
-            "there is no text; a row has text and label, or state and questions, or state, task_type and options",
-        )
-        parsed = parse_question(question, max_options)
-        yield Labelled(payload_text(row["text"], "text"), parsed, _target(row.get("label"), parsed), is_plain=True)
+        yield _flat_row(row, max_options)
+
+
+def _request_row(row: Mapping[str, Any], max_options: int) -> Iterator[Labelled]:
+    """A request whose questions each have a label."""
+    request = parse_request(row)
+    for key, given in request.questions.items():
+        with blame(f"question {key!r}"):
+            question = parse_question(given, max_options)
+            target = _target(given.get("label"), question)
+        yield Labelled(request.state, question, target, id=key)
+
+
+def _plain_row(row: Mapping[str, Any], asked: Mapping[str, Any] | None, max_options: int) -> Labelled:
+    shapes = "text and label, or state and questions, or state, task_type and options"
+    require("text" in row, f"there is no text; a row has {shapes}")
+    question = parse_question(asked, max_options)
+    state = payload_text(row["text"], "text")
+    return Labelled(state, question, _target(row.get("label"), question), is_plain=True)
 
 
 def _flat_row(row: Mapping[str, Any], max_options: int) -> Labelled:
     """The publisher's training row. Its label is a position in `options`, whose order is free for every type."""
     require("target_probs" not in row, "target_probs is not part of this format; soft targets go in teacher_probs")
-    listed, kind, label = row.get("options"), row.get("task_type"), row.get("label")
-    shaped = isinstance(listed, list) and all(
-        isinstance(option, Mapping) and isinstance(option.get("key"), str) for option in listed
-    )
-    require(shaped, "options must be a list of objects, each with a key and a description")
-    options = {option["key"]: option.get("description") for option in row["options"]}
-    require(len(options) == len(row["options"]), "two options have the same key")
-    levels = [str(level) for level in range(len(options))]
-    require(kind != "score" or options.keys() == set(levels), f"a score's keys must be {', '.join(levels)}")
-    require(kind != "noul" or len(options) == 2, "a noul's keys must be false and true")
-    criteria = [options[level] for level in levels] if kind == "score" else options
-    checked = parse_question({"type": kind, "instructions": row.get("instructions"), "criteria": criteria}, max_options)
-    question = Question(checked.type, checked.instructions, options)
-    is_position = type(label) is int and 0 <= label < len(options)
-    require(
-        label is None or is_position,
-        f"label must be a position in options, from 0 to {len(options) - 1}, not {label!r}",
-    )
-    target = None if label is None else [float(index == label) for index in range(len(options))]
-    teacher = None if row.get("teacher_probs") is None else _distribution(row["teacher_probs"], question)
+    question = _flat_question(row, max_options)
+    label = plain(row.get("label"))
+    target = None
+    if label is not None:
+        positions = range(len(question.options))
+        is_position = type(label) is int and label in positions
+        require(is_position, f"label must be a position in options, from 0 to {positions[-1]}, not {label!r}")
+        target = [float(position == label) for position in positions]
+    teacher = None
+    if row.get("teacher_probs") is not None:
+        teacher = _distribution(row["teacher_probs"], question)
     return Labelled(payload_text(row.get("state"), "state"), question, target, teacher)
 
 
-def _target(label: Any, question: Question) -> list[float] | None:
+def _flat_question(row: Mapping[str, Any], max_options: int) -> Question:
+    listed = row.get("options")
+    if not isinstance(listed, list) or not all(map(_is_option, listed)):
+        raise RefzooError("options must be a list of objects, each with a key and a description")
+    options = {option["key"]: option.get("description") for option in listed}
+    require(len(options) == len(listed), "two options have the same key")
+    kind = row.get("task_type")
+    asked = {"type": kind, "instructions": row.get("instructions"), "criteria": options}
+    if kind == "score":
+        levels = [str(level) for level in range(len(options))]
+        require(options.keys() == set(levels), f"a score's keys must be {', '.join(levels)}")
+        asked["criteria"] = [options[level] for level in levels]
+    if kind == "noul":
+        require(len(options) == 2, "a noul's keys must be false and true")
+    checked = parse_question(asked, max_options)
+    return Question(checked.type, checked.instructions, options)
+
+
+def _is_option(option: object) -> bool:
+    return isinstance(option, Mapping) and isinstance(option.get("key"), str)
+
+
+def _target(label: object, question: Question) -> list[float] | None:
     if label is None:
         return None
     if isinstance(label, Mapping):
@@ -105,38 +133,46 @@ def _target(label: Any, question: Question) -> list[float] | None:
     return [float(option == key) for option in question.options]
 
 
-def _spelling(label: Any) -> str:
+def _spelling(label: object) -> str:
     """Without what typing and spreadsheets change: case, width, a full stop at the end, or the .0 of a whole number."""
-    return re.sub(r"(?<=\d)\.0+$|(?<=.)\.$", "", unicodedata.normalize("NFKC", str(label)).strip().casefold())
+    folded = unicodedata.normalize("NFKC", str(plain(label))).strip().casefold()
+    return re.sub(r"(?<=\d)\.0+$|(?<=.)\.$", "", folded)
 
 
-def _matches(label: Any, question: Question) -> list[str]:
+def _matches(label: object, question: Question) -> list[str]:
+    """The keys of the options that the label may mean."""
     if isinstance(label, str) and label in question.options:
         return [label]
-    spelt = _spelling(boolean(_spelling(label)) if question.type == "noul" else label)
+    spelt = _spelling(label)
+    if question.type == "noul":
+        spelt = _spelling(boolean(spelt))
     return [key for key in question.options if _spelling(key) == spelt]
 
 
-def _option_key(label: Any, question: Question) -> str:
+def _option_key(label: object, question: Question) -> str:
     matches = _matches(label, question)
     if len(matches) != 1:
-        raise RefzooError(
-            f"the label {label!r} is not one of the {question.type}'s options: {', '.join(question.options)}"
-        )
+        options = inert_line(", ".join(question.options))
+        raise RefzooError(f"the label {label!r} is not one of the {question.type}'s options: {options}")
     return matches[0]
 
 
-def _distribution(given: Any, question: Question) -> list[float]:
-    numbers = isinstance(given, Mapping) and all(isinstance(p, Real) and 0 <= float(p) <= 1 for p in given.values())
-    require(numbers, "a soft label maps option keys to probabilities from 0 to 1")
-    shares = {_option_key(key, question): float(p) for key, p in given.items()}
+def _distribution(given: object, question: Question) -> list[float]:
+    if not isinstance(given, Mapping):
+        raise RefzooError("a soft label maps option keys to probabilities from 0 to 1")
+    shares = {}
+    for label, share in given.items():
+        key = _option_key(label, question)
+        shares[key] = require_number(f"the probability of {label!r}", share, allow_zero=True, most=1)
     total = math.fsum(shares.values())
-    require(abs(total - 1) <= 0.011, f"the probabilities add up to {total:.4g}, not 1")  # thirds as 0.33 pass
+    require(abs(total - 1) <= SUM_TOLERANCE, f"the probabilities add up to {total:.4g}, not 1")
     return [shares.get(key, 0.0) / total for key in question.options]
 
 
-def table_question(given: Any, labels: Iterable[Any], trained: str | None, training: bool) -> dict[str, Any]:
-    """The question for rows of text and label. `given` is a question, its JSON or its file, or only its instructions.
+def table_question(
+    given: GivenQuestion | None, labels: Iterable[object], trained: str | None, training: bool
+) -> dict[str, Any]:
+    """The question for rows of text and label.
 
     Options that are not given are those that the model was `trained` on. They come from the labels where
     there are none such, or where the labels have others and the model is to learn them or is asked something else.
@@ -145,27 +181,51 @@ def table_question(given: Any, labels: Iterable[Any], trained: str | None, train
     require(given or known, "rows of text and label need a question; give --question 'What is this about?'")
     with blame("the question"):
         question = _read_question(given) if given else {"instructions": known["instructions"]}
-        names = [str(name).strip() for label in labels for name in (label if isinstance(label, Mapping) else [label])]
-        if known and "criteria" not in question and question.get("type", known["type"]) == known["type"]:
-            fits = all(_matches(name, parse_question(known)) for name in set(names))
-            if fits or (not training and question.get("instructions") == known["instructions"]):
-                question = known | question
+        names = _label_names(labels)
+        if known and _takes_known_options(question, known, names, training):
+            question = known | question
         if "criteria" not in question and question.get("type", "choice") == "choice":
             require(names, "there are no labels to take its options from; give it as JSON, with criteria")
-            yes_or_no = "type" not in question and all(boolean(_spelling(name)) is not None for name in names)
-            question |= {"type": "noul"} if yes_or_no else {"criteria": _options(names)}
+            all_yes_or_no = all(boolean(_spelling(name)) is not None for name in names)
+            if all_yes_or_no and "type" not in question:
+                question["type"] = "noul"
+            else:
+                question["criteria"] = _options(names)
         question.setdefault("type", "choice")
         parse_question(question)
     return question
 
 
-def _read_question(given: Any) -> dict[str, Any]:
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith(".json")):
-        given = read_document(Path(given))
-    elif isinstance(given, str):
-        given = parse_json(given) if given.lstrip().startswith("{") else {"instructions": given}
-    require(isinstance(given, Mapping), "it must be a text, or an object with type, instructions and criteria")
-    return dict(given)
+def _read_question(given: GivenQuestion) -> dict[str, Any]:
+    is_file_name = isinstance(given, str) and given.lower().endswith(".json")
+    question: object = given
+    if isinstance(given, str) and not is_file_name:
+        question = parse_json(given) if given.lstrip().startswith("{") else {"instructions": given}
+    elif isinstance(given, str | os.PathLike):
+        question = read_document(Path(given))
+    if not isinstance(question, Mapping):
+        raise RefzooError("it must be a text, or an object with type, instructions and criteria")
+    return dict(question)
+
+
+def _label_names(labels: Iterable[object]) -> list[str]:
+    """Each hard label, and each key of a soft one."""
+    names = []
+    for label in labels:
+        for name in label if isinstance(label, Mapping) else [label]:
+            names.append(str(plain(name)).strip())
+    return names
+
+
+def _takes_known_options(
+    question: Mapping[str, Any], known: Mapping[str, Any], names: Sequence[str], training: bool
+) -> bool:
+    if "criteria" in question or question.get("type", known["type"]) != known["type"]:
+        return False
+    known_question = parse_question(known)
+    labels_fit = all(_matches(name, known_question) for name in set(names))
+    is_asked_the_same = question.get("instructions") == known["instructions"]
+    return labels_fit or (is_asked_the_same and not training)
 
 
 def _options(labels: Sequence[str]) -> dict[str, None]:
@@ -173,9 +233,12 @@ def _options(labels: Sequence[str]) -> dict[str, None]:
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label in sorted(labels, reverse=True):
         spellings[_spelling(label)][label] += 1
-    counts = {spellings[key].most_common(1)[0][0]: spellings[key].total() for key in sorted(spellings)}
-    if (rare := [label for label, count in counts.items() if count == 1]) and len(rare) < len(counts):
-        warnings.warn(
-            f"these labels occur once, and become options; check for typos: {', '.join(rare[:20])}", stacklevel=2
-        )
+    counts = {}
+    for key in sorted(spellings):
+        commonest, _ = spellings[key].most_common(1)[0]
+        counts[commonest] = spellings[key].total()
+    rare = [label for label, count in counts.items() if count == 1]
+    if 0 < len(rare) < len(counts):
+        listed = inert_line(", ".join(rare[:LISTED]))
+        warnings.warn(f"these labels occur once, and become options; check for typos: {listed}", stacklevel=2)
     return dict.fromkeys(counts)

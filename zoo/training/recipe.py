@@ -1,18 +1,43 @@
 """The settings of a training run."""
 
 import math
-from dataclasses import dataclass, replace
-from numbers import Real
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 from refzoo.ops.errors import require
 
-from ..decoding import require_count
+from ..arguments import require_count, require_number
 from ..hooks import Patterns
 
-# Epochs and learning rate by method, for a few hundred rows.
-DEFAULTS = {"head": (30, 1e-3), "lora": (3, 2e-4), "full": (3, 2e-5)}
-NEW_HEAD_LR, TRAINED_HEAD_LR = 1e-3, 1e-4
-WARM_UP, FINAL_SHARE = 0.05, 0.1
+
+class MethodDefaults(NamedTuple):
+    epochs: int
+    lr: float
+
+
+# These suit a few hundred rows.
+DEFAULTS = {"head": MethodDefaults(30, 1e-3), "lora": MethodDefaults(3, 2e-4), "full": MethodDefaults(3, 2e-5)}
+NEW_HEAD_LR = 1e-3
+TRAINED_HEAD_LR = 1e-4
+LARGEST_RATE = 1e30
+WARM_UP = 0.05  # a share of the steps
+FINAL_SHARE = 0.1  # of the peak learning rate
+
+# A checkpoint's name hashes these settings in this order. A change here would orphan every user's checkpoint.
+ALWAYS_HASHED = (
+    "method",
+    "epochs",
+    "lr",
+    "head_lr",
+    "batch_size",
+    "seed",
+    "rank",
+    "targets",
+    "weight_decay",
+    "max_grad_norm",
+    "mixed_precision",
+)
+NEVER_HASHED = ("accumulation", "gradient_checkpointing", "save_every")
 
 
 @dataclass(frozen=True)
@@ -35,27 +60,47 @@ class Recipe:
     def __post_init__(self) -> None:
         require(self.method in DEFAULTS, f"the method must be head, lora or full, not {self.method!r}")
         require(self.mixed_precision in (None, "no", "bf16", "fp16"), "mixed_precision must be no, bf16 or fp16")
-        for name, value in vars(self).items():
-            if value is not None and name in ("epochs", "batch_size", "rank", "accumulation", "save_every", "seed"):
-                require_count(name, value, least=int(name != "seed"))
-            if value is not None and name in ("lr", "head_lr", "max_grad_norm", "weight_decay"):
-                sound = isinstance(value, Real) and 0 <= float(value) < 1e30 and (value or name == "weight_decay")
-                require(sound, f"{name} must be a positive number, not {value!r}")
+        for name, value in list(vars(self).items()):
+            if value is not None:
+                object.__setattr__(self, name, _checked(name, value))
 
     def completed(self, new_head: bool) -> "Recipe":
-        epochs, lr = DEFAULTS[self.method]
-        head_lr = NEW_HEAD_LR if new_head else TRAINED_HEAD_LR
-        lr = self.lr or (self.head_lr or head_lr if self.method == "head" else lr)
-        head_lr = lr if self.method == "head" else self.head_lr or max(lr, head_lr)
-        return replace(self, epochs=self.epochs or epochs, lr=lr, head_lr=head_lr)
+        """With the method's own epochs and learning rates where none were given."""
+        defaults = DEFAULTS[self.method]
+        usual_head_lr = NEW_HEAD_LR if new_head else TRAINED_HEAD_LR
+        if self.method == "head":
+            lr = self.lr or self.head_lr or usual_head_lr
+            head_lr = lr
+        else:
+            lr = self.lr or defaults.lr
+            head_lr = self.head_lr or max(lr, usual_head_lr)
+        return replace(self, epochs=self.epochs or defaults.epochs, lr=lr, head_lr=head_lr)
 
     def result_settings(self) -> dict[str, object]:
-        """Those that decide the trained weights. The others may change when a run resumes."""
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("accumulation", "gradient_checkpointing", "save_every")
-        }
+        """Those that decide the trained weights. The others may change when a run resumes.
+
+        A field that is in neither list counts only away from its default, so that adding one renames no checkpoint.
+        """
+        values = vars(self)
+        settings = {name: values[name] for name in ALWAYS_HASHED}
+        for field in fields(self):
+            is_listed = field.name in ALWAYS_HASHED or field.name in NEVER_HASHED
+            if not is_listed and values[field.name] != field.default:
+                settings[field.name] = values[field.name]
+        return settings
+
+
+def _checked(name: str, value: object) -> object:
+    """A setting that is a number comes back as Python's own."""
+    if name in ("epochs", "batch_size", "rank", "accumulation", "save_every"):
+        return require_count(name, value)
+    if name == "seed":
+        return require_count(name, value, least=0)
+    if name in ("lr", "head_lr", "max_grad_norm"):
+        return require_number(name, value, most=LARGEST_RATE)
+    if name == "weight_decay":
+        return require_number(name, value, allow_zero=True, most=LARGEST_RATE)
+    return value
 
 
 def schedule(step: int, steps: int) -> float:
@@ -63,4 +108,5 @@ def schedule(step: int, steps: int) -> float:
     warm = math.ceil(WARM_UP * steps)
     if step < warm:
         return (step + 1) / warm
-    return FINAL_SHARE + (1 - FINAL_SHARE) * (1 + math.cos(math.pi * (step + 1 - warm) / (steps - warm))) / 2
+    angle = math.pi * (step + 1 - warm) / (steps - warm)
+    return FINAL_SHARE + (1 - FINAL_SHARE) * (1 + math.cos(angle)) / 2
