@@ -1,13 +1,14 @@
 """The command line: a thin layer over the public interface. Nothing here imports torch until a command runs."""
 
-import io
 import sys
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 import typer
 
-from . import checking, files, running, training
+from . import checking, deciding, files, generating, training, transcribing
+from .printing import BAD_INPUT, StandardOutput, print_error, print_warning
 
 app = typer.Typer(
     help="Reference modules for Qwen3, Llama, Decision 2.0 and Cohere Transcribe.",
@@ -20,9 +21,9 @@ app = typer.Typer(
 )
 for command in (
     files.inspect,
-    running.generate,
-    running.decide,
-    running.transcribe,
+    generating.generate,
+    deciding.decide,
+    transcribing.transcribe,
     files.convert,
     files.tiny,
     checking.golden,
@@ -37,21 +38,33 @@ for command in (
     app.command()(command)
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Windows would use its code page in a pipe
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), redirect_stdout(StandardOutput(sys.stdout)):
         warnings.showwarning = _show_warning
         try:
+            _refuse_nul(arguments or ())
             app(arguments, prog_name="refzoo")
+        except OSError as error:
+            cause = error.strerror or error
+            print_error(f"{error.filename}: {cause}" if error.filename else cause)
+            sys.exit(BAD_INPUT)
         except Exception as error:
+            # The import waits until here, since it brings torch along.
             from refzoo.ops.errors import RefzooError
 
             if not isinstance(error, RefzooError):
                 raise
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(2)
+            print_error(error)
+            sys.exit(BAD_INPUT)
+
+
+def _show_warning(message: Warning | str, *details: object, **named_details: object) -> None:
+    print_warning(message)
+
+
+def _refuse_nul(arguments: Sequence[str]) -> None:
+    """No shell can pass a NUL, but a program that calls `main` can."""
+    for argument in arguments:
+        if "\0" in argument:
+            print_error(f"{argument!r}: an argument cannot hold a NUL")
+            sys.exit(BAD_INPUT)

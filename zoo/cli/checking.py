@@ -7,10 +7,12 @@ from typer import Argument, Exit, Option
 
 import refzoo
 
-from .common import Device, Dither, Json, Language, Model, Packed, Punctuation, Tokenizer, show
+from .common import Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Tokenizer
+from .printing import COMPARISON_FAILED, show, show_written
 
 GoldenFile = Annotated[Path, Argument(metavar="GOLDEN", help="A file from `refzoo golden`.")]
 OtherModel = Annotated[str | None, Option(help="The golden's model, if it is no longer where the golden says.")]
+OtherRevision = Annotated[str | None, Option(help="That model's commit on the hub. By default, the recorded one.")]
 
 
 def golden(
@@ -28,6 +30,7 @@ def golden(
     language: Language = "en",
     punctuation: Punctuation = True,
     dither: Dither = True,
+    revision: Revision = None,
     device: Device = "cpu",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -49,17 +52,20 @@ def golden(
         language=language,
         punctuation=punctuation,
         dither=dither,
+        revision=revision,
         device=device,
         packed=packed,
         tokenizer=tokenizer,
     )
-    show(as_json, {"path": path, "bytes": path.stat().st_size}, f"wrote {path} ({human_size(path.stat().st_size)})")
+    size = path.stat().st_size
+    show(as_json, {"path": path, "bytes": size}, f"wrote {path} ({human_size(size)})")
 
 
 def compare(
     golden_file: GoldenFile,
     candidate: Annotated[Path, Argument(help="The port's tensors, or a GGUF for llama.cpp to run.")],
     model: OtherModel = None,
+    revision: OtherRevision = None,
     arithmetic: Annotated[str | None, Option(help="The port's: float32, float16, bfloat16 or ggml.")] = None,
     device: Device = "cpu",
     packed: Packed = False,
@@ -68,21 +74,23 @@ def compare(
 ) -> None:
     """Find the first tensor that a port gets wrong, and the likely cause."""
     report = refzoo.compare(
-        golden_file, candidate, model, arithmetic, device=device, packed=packed, tokenizer=tokenizer
+        golden_file, candidate, model, arithmetic, revision=revision, device=device, packed=packed, tokenizer=tokenizer
     )
     show(as_json, report)
-    raise Exit(0 if report["passed"] else 1)
+    if not report.passed:
+        raise Exit(COMPARISON_FAILED)
 
 
 def export(
     golden_file: GoldenFile,
     out: Annotated[Path, Argument(help="A GGUF for a text golden, a folder for a speech golden.")],
     model: OtherModel = None,
+    revision: OtherRevision = None,
     as_json: Json = False,
 ) -> None:
     """Write a golden for `llama-results --check`, or as a transcribe.cpp dump."""
-    path = refzoo.export_golden(golden_file, out, model)
-    show(as_json, {"path": path}, f"wrote {path}")
+    path = refzoo.export_golden(golden_file, out, model, revision=revision)
+    show_written(as_json, path)
 
 
 def vectors(
@@ -90,4 +98,4 @@ def vectors(
 ) -> None:
     """Write test vectors for RoPE, the norms, attention and each block format."""
     path = refzoo.op_vectors(out, seed)
-    show(as_json, {"path": path}, f"wrote {path}")
+    show_written(as_json, path)

@@ -1,14 +1,19 @@
-"""Arguments and output that several commands share."""
+"""Arguments that several commands share, and opening a model for a command."""
 
-import json
-import math
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Argument, Option
 
 import refzoo
 
+if TYPE_CHECKING:
+    from refzoo import model
+    from refzoo.loaders.registry import Task
+
+Wrapper = TypeVar("Wrapper", bound="model.Model")
+
 Model = Annotated[str, Argument(help="A GGUF file, a folder, a hub id, or a hub id with :QUANT.")]
+Revision = Annotated[str | None, Option(help="A commit, a branch or a tag of a model on the hub.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 DType = Annotated[str, Option(help="float32, bfloat16, float16 or float64.")]
 Packed = Annotated[bool, Option("--packed", help="Keep the weights in their blocks: less memory, faster decoding.")]
@@ -23,36 +28,27 @@ Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as trans
 COMMANDS = {"text": "generate", "decision": "decide", "speech": "transcribe"}
 
 
-def task_of(source: str) -> Any:
-    from refzoo.loaders.registry import architecture_of, read_checkpoint
-    from refzoo.loaders.sources import open_source
+def task_of(source: str, revision: str | None) -> "Task":
+    from refzoo.loaders.registry import architecture_of
 
-    return architecture_of(read_checkpoint(open_source(source)).config).task
+    return architecture_of(refzoo.load_config(source, revision=revision)).task
 
 
-def load_for(
-    task: str, source: str, device: str, dtype: str, packed: bool, tokenizer: str | None, cuda_graph: bool = False
-) -> Any:
+def load_as(
+    wrapper: type[Wrapper],
+    source: str,
+    *,
+    revision: str | None,
+    device: str,
+    dtype: str,
+    packed: bool,
+    tokenizer: str | None,
+    cuda_graph: bool = False,
+) -> Wrapper:
     """Refuses a model of another kind before its weights are read."""
-    found = task_of(source)
-    if found != task:
-        raise refzoo.RefzooError(f"{source}: this is a {found} model; use `refzoo {COMMANDS[found]}`")
-    return refzoo.load(source, device, dtype, packed, tokenizer=tokenizer, cuda_graph=cuda_graph)
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    text = json.dumps(_finite(value), ensure_ascii=False, indent=indent, default=str)
-    return text.encode(errors="backslashreplace").decode()  # a lone surrogate becomes its JSON escape
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def show(as_json: bool, document: Any, text: object = None) -> None:
-    print(to_json(document) if as_json else document if text is None else text, flush=True)
+    task = task_of(source, revision)
+    if task != wrapper.task:
+        raise refzoo.RefzooError(f"{source}: this is a {task} model; use `refzoo {COMMANDS[task]}`")
+    loaded = refzoo.load(source, device, dtype, packed, tokenizer=tokenizer, cuda_graph=cuda_graph, revision=revision)
+    assert isinstance(loaded, wrapper)
+    return loaded

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import DType, Json, Model, Quant, Tokenizer, show, task_of
+from .common import DType, Json, Model, Quant, Revision, Tokenizer, task_of
+from .printing import show, show_written
 
 Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
 
@@ -16,26 +17,29 @@ def inspect(
     model: Model,
     metadata: Annotated[bool, Option("--metadata", help="Also list every key.")] = False,
     tensors: Annotated[bool, Option("--tensors", help="Also list every tensor.")] = False,
+    revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Describe a checkpoint without reading its weights."""
-    show(as_json, refzoo.inspect(model, metadata, tensors))
+    show(as_json, refzoo.inspect(model, metadata, tensors, revision=revision))
 
 
 def convert(
     model: Model,
     out: Out,
     quant: Quant = None,
+    revision: Revision = None,
     dtype: DType = "float32",
     tokenizer: Tokenizer = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a GGUF or a hub folder."""
     from refzoo.loaders.saving import check_target
+    from refzoo.loaders.user_paths import user_path
 
-    check_target(out, quant, task_of(model))
-    path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer).save(out, quant)
-    show(as_json, {"path": path}, f"wrote {path}")
+    check_target(user_path(out), quant, task_of(model, revision))
+    path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision).save(out, quant)
+    show_written(as_json, path)
 
 
 def tiny(
@@ -46,5 +50,7 @@ def tiny(
     as_json: Json = False,
 ) -> None:
     """Write a small checkpoint with seeded random weights."""
-    path = refzoo.tiny(architecture, out, seed, quant)
-    show(as_json, {"path": path}, f"wrote {path}")
+    from refzoo.loaders.user_paths import user_path
+
+    path = refzoo.tiny(architecture, user_path(out), seed, quant)
+    show_written(as_json, path)

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Device, DType, Json, Model, Packed, Quant, Tokenizer, show
+from .common import Device, DType, Json, Model, Packed, Quant, Revision, Tokenizer
+from .printing import show
 
 DataFile = Annotated[Path, Argument(help="JSON Lines, a JSON list, CSV or TSV.")]
 Output = Annotated[Path, Option("-o", "--output", help="A name that ends in .gguf, or a folder.")]
@@ -37,21 +38,25 @@ def finetune(
     save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
     calibrate: Annotated[Path | None, Option(help="Held-out rows to fit a decision model's temperatures on.")] = None,
     quant: Quant = None,
+    revision: Revision = None,
     device: Annotated[str | None, Option(help="cpu or cuda. By default, accelerate's choice.")] = None,
     packed: Packed = False,
     tokenizer: Tokenizer = None,
     as_json: Json = False,
 ) -> None:
     """Train a model and export it. Run again after a kill, it resumes."""
+    from refzoo.loaders.user_paths import user_path
+
     result = refzoo.finetune(
         model,
         train_file,
-        output,
+        user_path(output),
         method,
         task,
         question=question,
         calibration_data=calibrate,
         quant=quant,
+        revision=revision,
         device=device,
         packed=packed,
         tokenizer=tokenizer,
@@ -67,7 +72,7 @@ def finetune(
         gradient_checkpointing=gradient_checkpointing,
         save_every=save_every,
     )
-    if os.environ.get("RANK", "0") == "0":  # under `accelerate launch`, one process speaks
+    if os.environ.get("RANK", "0") == "0":  # Under `accelerate launch`, only one process prints.
         show(as_json, result)
 
 
@@ -75,6 +80,7 @@ def evaluate(
     model: Model,
     test_file: DataFile,
     question: Question = None,
+    revision: Revision = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -82,10 +88,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure accuracy (decisions), word error rate (speech) or perplexity (text)."""
-    show(
-        as_json,
-        refzoo.evaluate(model, test_file, question, device=device, dtype=dtype, packed=packed, tokenizer=tokenizer),
+    figures = refzoo.evaluate(
+        model, test_file, question, revision=revision, device=device, dtype=dtype, packed=packed, tokenizer=tokenizer
     )
+    show(as_json, figures)
 
 
 def calibrate(
@@ -94,11 +100,12 @@ def calibrate(
     output: Output,
     question: Question = None,
     quant: Quant = None,
+    revision: Revision = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Fit a decision model's temperatures on held-out rows."""
-    show(as_json, refzoo.calibrate(model, held_out_file, output, quant, question, device=device))
+    show(as_json, refzoo.calibrate(model, held_out_file, output, quant, question, revision=revision, device=device))
 
 
 def drift(
@@ -106,9 +113,14 @@ def drift(
     other: Model,
     data_file: DataFile,
     question: Question = None,
+    revision: Annotated[str | None, Option(help="A commit, a branch or a tag of MODEL on the hub.")] = None,
+    other_revision: Annotated[str | None, Option(help="The same for OTHER.")] = None,
     device: Device = "cpu",
     packed: Packed = False,
     as_json: Json = False,
 ) -> None:
     """Show how the answers differ between two files of one model."""
-    show(as_json, refzoo.drift(model, other, data_file, question, device=device, packed=packed))
+    figures = refzoo.drift(
+        model, other, data_file, question, revision=revision, other_revision=other_revision, device=device, packed=packed
+    )
+    show(as_json, figures)

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +16,12 @@ from ..model import Model
 from .arithmetic import ARITHMETICS, Arithmetic, parse_arithmetic
 from .candidates import Candidate, read_candidate
 from .diagnosis import NO_FIT, Diagnosis, best_cause, layout_causes
-from .golden_file import Golden, read_golden
-from .measures import limit_of, verdict
+from .golden_metadata import LOGITS
+from .measures import Line, first_wrong, limit_of, verdict
 from .replay import Replay
 from .report import Comparison
 from .runs import split_key
-
-Lines = list[dict[str, Any]]
-LOGITS = {"text": "lm_head", "speech": "proj_out"}
+from .stored_golden import Golden, read_golden
 
 
 def compare(
@@ -33,42 +32,51 @@ def compare(
     **load_options: Any,
 ) -> Comparison:
     """`model` is opened from the golden's source unless given. `arithmetic` is float32, float16, bfloat16 or ggml."""
-    reference, stated = read_golden(golden), None if arithmetic is None else parse_arithmetic(arithmetic)
+    reference = read_golden(golden)
+    stated = None if arithmetic is None else parse_arithmetic(arithmetic)
     port = read_candidate(candidate, reference)
-    tensors = {key: _floating(port.tensors[key]) for key in reference.order if key in port.tensors}
-    chosen = stated or port.arithmetic or _stored_arithmetic(tensors)
-    notes, loaded = [port.note] * bool(port.note), None
-    if not (stated or port.arithmetic) and len({values.dtype for values in tensors.values()}) > 1:
-        notes.append(
-            f"the candidate mixes dtypes, and is taken to compute in {chosen.name}; --arithmetic overrides that"
-        )
+    order = reference.about.order
+    tensors = {key: _floating(port.tensors[key]) for key in order if key in port.tensors}
+    notes = [port.note] if port.note else []
+
+    chosen = stated or port.arithmetic
+    if chosen is None:
+        chosen = _stored_arithmetic(tensors)
+        if len({values.dtype for values in tensors.values()}) > 1:
+            guess = f"the candidate mixes dtypes, and is taken to compute in {chosen.name}"
+            notes.append(f"{guess}; --arithmetic overrides that")
+
+    loaded = None
     try:
-        loaded = reference.open_model(model, **load_options) if tensors else None
+        if tensors:
+            loaded = reference.open_model(model, **load_options)
     except RefzooError as error:
         if model is not None:
             raise
         notes.append(f"compared end to end, which is less sharp and finds few causes; give --model to replay ({error})")
 
-    lines: Lines
-    cause: str | None
+    judge = _Judge(reference, port, tensors, chosen, notes)
     if not tensors:
-        lines, cause = (
-            [],
-            f"The candidate has no tensor in common with the golden, whose names are like {reference.order[0]}.",
-        )
+        cause = f"The candidate has no tensor in common with the golden, whose names are like {order[0]}."
+        finding = _Finding([], cause)
     elif loaded:
-        lines, cause = _replayed(reference, loaded, port, tensors, chosen, notes)
+        finding = judge.by_replay(loaded)
     else:
-        lines, cause = _end_to_end(reference, tensors, chosen, notes)
-    failure, compared = _first_failure(lines), {line["name"] for line in lines}
-    if failure and not stated and chosen.name == "float32" and (narrow := _narrower_dtype(tensors[failure["name"]])):
-        notes.append(f"its values all fit {narrow}; if the port computes in that, state it with --arithmetic {narrow}")
+        finding = judge.end_to_end()
+
+    failure = first_wrong(finding.lines)
+    if failure and not stated and chosen.name == "float32":
+        narrow = _narrower_dtype(tensors[failure["name"]])
+        if narrow:
+            advice = f"if the port computes in that, state it with --arithmetic {narrow}"
+            notes.append(f"its values all fit {narrow}; {advice}")
+    compared = {line["name"] for line in finding.lines}
     return Comparison(
-        passed=bool(lines) and not failure,
-        first_failure=failure and failure["name"],
-        likely_cause=cause,
-        tensors=lines,
-        not_compared=[key for key in reference.order if key not in compared],
+        passed=bool(finding.lines) and not failure,
+        first_failure=failure["name"] if failure else None,
+        likely_cause=finding.cause,
+        tensors=finding.lines,
+        not_compared=[key for key in order if key not in compared],
         not_in_golden=[key for key in port.tensors if key not in tensors],
         method="replay" if loaded else "end to end",
         arithmetic=chosen.name,
@@ -80,7 +88,7 @@ def assert_matches(golden: Source, candidate: Source | Mapping[str, Any], **opti
     """`compare`, for a test: a failure raises `AssertionError` with the report."""
     __tracebackhide__ = True
     report = compare(golden, candidate, **options)
-    if not report["passed"]:
+    if not report.passed:
         raise AssertionError(str(report))
     return report
 
@@ -93,103 +101,134 @@ def _floating(values: Tensor) -> Tensor:
 def _stored_arithmetic(tensors: Mapping[str, Tensor]) -> Arithmetic:
     """That of most tensors; on a tie, the coarsest."""
     counts = Counter(torch.float32 if values.dtype == torch.float64 else values.dtype for values in tensors.values())
-    return max((ARITHMETICS[name] for name in ("bfloat16", "float16", "float32")), key=lambda kind: counts[kind.dtype])
+    coarsest_first = [ARITHMETICS[name] for name in ("bfloat16", "float16", "float32")]
+    return max(coarsest_first, key=lambda arithmetic: counts[arithmetic.dtype])
 
 
 def _narrower_dtype(values: Tensor) -> str | None:
-    fitting = (
-        name
-        for name in ("bfloat16", "float16")
-        if torch.equal(values.to(ARITHMETICS[name].dtype).to(values.dtype), values)
-    )
-    return next(fitting, None) if values.any() else None
+    """A 16-bit type that holds every value exactly. Zeros fit any type, and show nothing."""
+    if not values.any():
+        return None
+    for name in ("bfloat16", "float16"):
+        rounded = values.to(ARITHMETICS[name].dtype).to(values.dtype)
+        if torch.equal(rounded, values):
+            return name
+    return None
 
 
-def _first_failure(lines: Lines) -> dict[str, Any] | None:
-    return next((line for line in lines if not line["passed"]), None)
+class _Finding(NamedTuple):
+    lines: list[Line]
+    cause: str | None = None
 
 
-def _fault(failure: dict[str, Any]) -> str:
-    return f"No mistake was tried, since {failure['fault']}."
+class _Turn(NamedTuple):
+    """After a near tie, the port fed another token than the golden's into a step."""
+
+    step: int
+    token: int
 
 
-def _replayed(
-    golden: Golden, model: Model, port: Candidate, tensors: dict[str, Tensor], arithmetic: Arithmetic, notes: list[str]
-) -> tuple[Lines, str | None]:
-    def attempt(**changes: Any) -> tuple[Replay, Lines]:
-        replay = Replay(golden.run(model, **changes), tensors, arithmetic)
-        with port.differences(replay.run):
+@dataclass
+class _Judge:
+    golden: Golden
+    port: Candidate
+    tensors: dict[str, Tensor]  # those of the port that the golden has too
+    arithmetic: Arithmetic
+    notes: list[str]  # The judge adds to them.
+    turns: dict[int, int] = field(default_factory=dict)  # the port's own token, at each step where it is followed
+
+    def by_replay(self, model: Model) -> _Finding:
+        replay, lines = self._replay(model, self.turns)
+        failure = first_wrong(lines)
+        while failure and (turn := self._turn_before(failure)):
+            turns = self.turns | {turn.step: turn.token}
+            new_replay, new_lines = self._replay(model, turns)
+            if not new_lines[lines.index(failure)]["passed"]:
+                break
+            note = f"the port fed token {turn.token} into step {turn.step}, after a near tie, so the replay did too"
+            self.notes.append(note)
+            self.turns = turns
+            replay, lines = new_replay, new_lines
+            failure = first_wrong(lines)
+        if failure is None:
+            return _Finding(lines)
+        if "fault" in failure:
+            return _Finding(lines, _not_diagnosed(failure))
+        with self.port.differences(replay.run):
+            return _Finding(lines, Diagnosis(replay, failure).cause())
+
+    def end_to_end(self) -> _Finding:
+        lines = [
+            verdict(key, values, self.golden[key], self._end_to_end_limit(key, values.dtype))
+            for key, values in self.tensors.items()
+        ]
+        failure = first_wrong(lines)
+        if failure is None:
+            return _Finding(lines)
+        key = failure["name"]
+        turn = self._turn_before(failure)
+        is_sound = not any("fault" in line for line in lines)
+        if turn and is_sound and self._logits_before(turn.step) in self.tensors:
+            note = f"the port chose another token before step {turn.step}, after a near tie"
+            self.notes.append(f"{note}, so the comparison ends there")
+            earlier = lines[: lines.index(failure)]
+            return _Finding([line for line in earlier if _step_of(line) != turn.step])
+        if "fault" in failure:
+            return _Finding(lines, _not_diagnosed(failure))
+        cause = best_cause(layout_causes(key, self.tensors[key], self.golden[key], None), failure)
+        advice = "give the model, so that the step can be replayed"
+        return _Finding(lines, cause or f"{NO_FIT} from the values alone; {advice}.")
+
+    def _replay(self, model: Model, turns: Mapping[int, int]) -> tuple[Replay, list[Line]]:
+        changes = {}
+        if decoding := self.golden.about.decoding:
+            changes["token_ids"] = [turns.get(step, token) for step, token in enumerate(decoding.token_ids)]
+        replay = Replay(self.golden.run(model, **changes), self.tensors, self.arithmetic)
+        with self.port.differences(replay.run):
             return replay, replay.judge()
 
-    replay, lines = attempt()
-    while (failure := _first_failure(lines)) and (
-        other := _other_token(golden, replay.run.inputs, tensors, failure, arithmetic)
-    ):
-        step, tokens = other
-        again, new_lines = attempt(token_ids=tokens)
-        if not new_lines[lines.index(failure)]["passed"]:
-            break
-        notes.append(f"the port fed token {tokens[step]} into step {step}, after a near tie, so the replay did too")
-        replay, lines = again, new_lines
-    if not failure or "fault" in failure:
-        return lines, _fault(failure) if failure else None
-    with port.differences(replay.run):
-        return lines, Diagnosis(replay, failure).cause()
+    def _turn_before(self, failure: Line) -> _Turn | None:
+        """The port's likely choice, where the failing step follows a near tie and that choice is not yet followed."""
+        step = _step_of(failure)
+        decoding = self.golden.about.decoding
+        if step is None or decoding is None:
+            return None
+        key = self._logits_before(step)
+        if key in self.tensors:
+            # These logits passed, so whatever they prefer is within rounding of the best.
+            vocabulary = self.golden.stored[key].shape[-1]
+            choice = int(self.tensors[key].flatten()[-vocabulary:].argmax())
+        elif key in self.golden.stored and decoding.leads[step] <= self._rounding_reach(key):
+            choice = decoding.runners_up[step]
+        else:
+            return None
+        fed = self.turns.get(step, decoding.token_ids[step])
+        return None if choice == fed else _Turn(step, choice)
+
+    def _logits_before(self, step: int) -> str:
+        logits = LOGITS[self.golden.about.task]
+        return f"step.{step - 1}.{logits}" if step else logits
+
+    def _rounding_reach(self, key: str) -> float:
+        """How far rounding can move two of the last position's logits towards each other."""
+        mean_square = float(self.golden[key][-1].square().mean())
+        return 2 * math.sqrt(self._end_to_end_limit(key, torch.float32) * mean_square)
+
+    def _end_to_end_limit(self, key: str, stored: torch.dtype) -> float:
+        noise = self.golden.about.noise
+        measured = noise[self.arithmetic.name].get(key)
+        if measured is None:
+            # Where the reference overflows float16 and the port does not, bfloat16's noise is an upper bound.
+            measured = noise["bfloat16"].get(key)
+        width = math.prod(self.golden.stored[key].shape[-1:])
+        return limit_of(measured or 0.0, self.arithmetic, stored, width)
 
 
-def _logits_before(golden: Golden, step: int) -> str:
-    return (f"step.{step - 1}." if step else "") + LOGITS[golden.about["task"]]
+def _step_of(line: Line) -> int | None:
+    """The number of the cached step that the tensor is of."""
+    prefix, _ = split_key(line["name"])
+    return int(prefix.split(".")[1]) if prefix.startswith("step.") else None
 
 
-def _other_token(
-    golden: Golden,
-    inputs: dict[str, Any],
-    tensors: Mapping[str, Tensor],
-    failure: dict[str, Any],
-    arithmetic: Arithmetic,
-) -> tuple[int, list[int]] | None:
-    """Where a failing step follows a near tie: its number, and the tokens with the port's likely choice in place."""
-    prefix = split_key(failure["name"])[0]
-    if not prefix.startswith("step."):
-        return None
-    step, tokens = int(prefix.split(".")[1]), list(inputs["token_ids"])
-    before = _logits_before(golden, step)
-    choice = tokens[step]
-    if before in tensors:  # these logits passed, so whatever they prefer is within rounding of the best
-        choice = int(tensors[before].flatten()[-golden.stored[before].shape[-1] :].argmax())
-    elif before in golden.stored:
-        reach = 2 * math.sqrt(
-            _end_to_end_limit(golden, before, arithmetic, torch.float32) * float(golden[before][-1].square().mean())
-        )
-        choice = inputs["runners_up"][step] if inputs["leads"][step] <= reach else choice
-    return None if choice == tokens[step] else (step, [*tokens[:step], choice, *tokens[step + 1 :]])
-
-
-def _end_to_end_limit(golden: Golden, key: str, arithmetic: Arithmetic, stored: torch.dtype) -> float:
-    index, noise = golden.order.index(key), golden.about["noise"]
-    measured = noise[arithmetic.name][index]
-    # Where the reference overflows float16 and the port does not, bfloat16's noise is an upper bound.
-    measured = noise["bfloat16"][index] if measured is None else measured
-    return limit_of(measured or 0.0, arithmetic, stored, math.prod(golden.stored[key].shape[-1:]))
-
-
-def _end_to_end(
-    golden: Golden, tensors: dict[str, Tensor], arithmetic: Arithmetic, notes: list[str]
-) -> tuple[Lines, str | None]:
-    lines = [
-        verdict(key, values, golden[key], _end_to_end_limit(golden, key, arithmetic, values.dtype))
-        for key, values in tensors.items()
-    ]
-    if not (failure := _first_failure(lines)):
-        return lines, None
-    key = failure["name"]
-    other = _other_token(golden, golden.inputs, tensors, failure, arithmetic)
-    if other and _logits_before(golden, other[0]) in tensors and not any("fault" in line for line in lines):
-        notes.append(
-            f"the port chose another token before step {other[0]}, after a near tie, so the comparison ends there"
-        )
-        return [line for line in lines[: lines.index(failure)] if split_key(line["name"])[0] != split_key(key)[0]], None
-    if "fault" in failure:
-        return lines, _fault(failure)
-    cause = best_cause(layout_causes(key, tensors[key], golden[key], None), failure)
-    return lines, cause or f"{NO_FIT} from the values alone; give the model, so that the step can be replayed."
+def _not_diagnosed(failure: Line) -> str:
+    return f"No mistake was tried, since {failure['fault']}."

@@ -3,27 +3,27 @@
 from pathlib import Path
 
 from refzoo.loaders.sources import Source
+from refzoo.loaders.user_paths import user_path
 from refzoo.ops.errors import require
 
-from .golden_file import read_golden
 from .llama_logits import write_results
-from .transcribe_cpp import write_dump
+from .stored_golden import read_golden
+from .transcribe_cpp import require_dump_folder, write_dump
 
 
-def export_golden(golden: Source, out: Source, model: Source | None = None) -> Path:
+def export_golden(golden: Source, out: Source, model: Source | None = None, *, revision: str | None = None) -> Path:
     """A text golden becomes a `llama-results` GGUF; a speech golden, a transcribe.cpp dump folder with tolerances.
 
-    `model` stands in for the golden's source. `llama-results --check` wants it spelt as its own `-m` is.
+    `model` and `revision` stand in for the golden's own. `llama-results --check` wants `model` spelt as its `-m` is.
     """
-    reference, path = read_golden(golden), Path(out).expanduser()
-    source, task = str(model or reference.about["model"]["source"]), reference.about["task"]
+    reference = read_golden(golden)
+    path = user_path(out)
+    task = reference.about.task
     require(task != "decision", f"{reference.path}: no other project has a format for decision goldens")
-    require(
-        path.resolve() not in (reference.path.resolve(), Path(source).resolve()),
-        f"{path}: this would overwrite an input",
-    )
     if task == "text":
-        write_results(reference, path, source)
+        require(revision is None, "a text golden is exported without opening its model; leave out revision")
+        write_results(reference, path, str(model or reference.about.model.source))
     else:
-        write_dump(reference, reference.open_model(model), path)
+        require_dump_folder(path)
+        write_dump(reference, reference.open_model(model, revision), path)
     return path

@@ -8,19 +8,26 @@ from torch import Tensor
 
 from refzoo.loaders.atomic import replacing_file
 from refzoo.loaders.gguf_writer import plain_entry, write_gguf
-from refzoo.loaders.sources import Gguf
-from refzoo.ops.errors import require
+from refzoo.loaders.sources import Gguf, open_source
+from refzoo.loaders.user_paths import require_replaceable
+from refzoo.ops.errors import RefzooError, require
 
-from .golden_file import Golden
+from .stored_golden import Golden
+
+RESULTS_TENSORS = {"tokens", "logits"}
+
+
+def _prompt_ids(golden: Golden) -> list[int]:
+    if golden.about.decoding is None:
+        raise RefzooError("llama.cpp's saved logits cannot be compared with a decision golden; compare the GGUF itself")
+    return golden.about.decoding.prompt_ids
 
 
 def _check_tokens(tokens: list[int], golden: Golden) -> None:
-    ours = golden.inputs.get("prompt_ids")
+    ours = _prompt_ids(golden)
     cause = f"llama.cpp ran the tokens {tokens}, and the golden's are {ours}"
-    require(
-        tokens == ours,
-        f"{cause}; give it the same prompt, or compare the GGUF itself, which runs on the golden's tokens",
-    )
+    advice = "give it the same prompt, or compare the GGUF itself, which runs on the golden's tokens"
+    require(tokens == ours, f"{cause}; {advice}")
 
 
 def read_results(file: Gguf, golden: Golden) -> dict[str, Tensor]:
@@ -28,7 +35,8 @@ def read_results(file: Gguf, golden: Golden) -> dict[str, Tensor]:
     _check_tokens(tokens, golden)
     logits = file.stored["logits"].read()
     require(logits.numel() % len(tokens) == 0, "its logits are not a whole row for each token")
-    return {"lm_head": logits.view(len(tokens), -1)}  # the data is token-major, whatever the declared shape says
+    # The data is token-major, whatever the declared shape says.
+    return {"lm_head": logits.view(len(tokens), logits.numel() // len(tokens))}
 
 
 def read_last_logits(path: Path, golden: Golden) -> dict[str, Tensor]:
@@ -40,7 +48,14 @@ def read_last_logits(path: Path, golden: Golden) -> dict[str, Tensor]:
 
 def write_results(golden: Golden, path: Path, path_model: str) -> None:
     require("lm_head" in golden.stored, f"{golden.path}: it has no lm_head")
-    logits, tokens = golden["lm_head"], torch.tensor(golden.inputs["prompt_ids"], dtype=torch.int32)
+    require_replaceable(path, "a file of llama-results", _is_results)
+    logits = golden["lm_head"]
+    tokens = torch.tensor(_prompt_ids(golden), dtype=torch.int32)
     tensors = {"tokens": plain_entry(tokens, "I32"), "logits": plain_entry(logits.view(logits.shape[::-1]))}
     with replacing_file(path) as file:
-        write_gguf(file, golden.about["model"]["architecture"], {"path_model": path_model}, tensors)
+        write_gguf(file, golden.about.model.architecture, {"path_model": path_model}, tensors)
+
+
+def _is_results(path: Path) -> bool:
+    container = open_source(path, headers_only=True)
+    return isinstance(container, Gguf) and container.stored.keys() == RESULTS_TENSORS

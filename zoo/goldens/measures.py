@@ -1,29 +1,64 @@
 """How far a tensor is from the reference, and how far rounding allows it to be."""
 
 import re
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
 
 from .arithmetic import Arithmetic
 
-_POSITIONS_SECOND = re.compile(r"\.probs$|\.conv\.|\.subsampling\.layers\.")  # heads or channels come first
+_POSITIONS_SECOND = re.compile(r"\.probs$|\.conv\.|\.subsampling\.layers\.")  # Heads or channels come first.
 _ENCODER_LENGTH = re.compile(r"front_end|model\.encoder|decoder\.proj|encoder_attn\.([kv]_proj|attend\.probs)")
+WHOLE = slice(None)
+LAST_POSITION = slice(-1, None)
+BUT_LAST_POSITION = slice(-1)
+
+
+class Line(TypedDict):
+    """The verdict on one tensor. One of the wrong shape has no error, and none of the figures after `shape`."""
+
+    name: str
+    passed: bool
+    error: float | None
+    limit: float
+    shape: list[int]
+    max_abs: NotRequired[float]
+    position: NotRequired[int]  # the worst
+    channel: NotRequired[int]  # the worst at that position
+    from_position: NotRequired[int | None]  # the first that is over the limit
+    fault: NotRequired[str]  # what fails it whatever the limit
+
+
+class Overlap(NamedTuple):
+    values: Tensor  # the candidate's, in our layout
+    region: slice  # the part of our tensor's first axis that they cover
+
+
+def first_wrong(lines: Iterable[Line]) -> Line | None:
+    return next((line for line in lines if not line["passed"]), None)
 
 
 def by_position(key: str, tensor: Tensor) -> Tensor:
     """[positions, channels], in float64."""
-    tensor = tensor.movedim(1, 0) if _POSITIONS_SECOND.search(key) and tensor.ndim > 1 else torch.atleast_2d(tensor)
-    return tensor.flatten(1).to("cpu", torch.float64)
+    if _POSITIONS_SECOND.search(key) and tensor.ndim > 1:
+        tensor = tensor.movedim(1, 0)
+    return torch.atleast_2d(tensor).flatten(1).to("cpu", torch.float64)
 
 
 def position_errors(key: str, values: Tensor, reference: Tensor) -> Tensor:
     """Σ(a − b)² / Σb² at each position, so that neither many good positions nor one huge one can hide a bad one."""
-    values, reference = by_position(key, values), by_position(key, reference)
+    values = by_position(key, values)
+    reference = by_position(key, reference)
     energy = reference.square().sum(1)
-    typical = energy[energy > 0].median().nan_to_num(1.0)  # keeps a position of near zeros from counting for much
-    return ((values - reference).square().sum(1) / (energy + typical / 100)).nan_to_num(torch.inf, torch.inf)
+    # This floor keeps a position of near zeros from counting for much.
+    floor = energy[energy > 0].median().nan_to_num(1.0) / 100
+    return _nan_as_infinity((values - reference).square().sum(1) / (energy + floor))
+
+
+def _nan_as_infinity(errors: Tensor) -> Tensor:
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
 def error_of(key: str, values: Tensor, reference: Tensor) -> float:
@@ -37,55 +72,76 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 def limit_of(noise: float, arithmetic: Arithmetic, stored: torch.dtype, width: int) -> float:
     """The measured noise, or at least one rounding, with its margin; and what a plain float32 loop loses in a sum."""
     rounding = max(unit_roundoff(arithmetic.dtype), unit_roundoff(stored)) ** 2 / 3
-    return arithmetic.margin * max(noise, rounding) + unit_roundoff(torch.float32) ** 2 * width / 8
+    summing = unit_roundoff(torch.float32) ** 2 * width / 8
+    return arithmetic.margin * max(noise, rounding) + summing
 
 
-def overlap(key: str, values: Tensor, shape: torch.Size) -> tuple[Tensor, tuple[slice, ...]] | None:
-    """A candidate's values in our layout, and the part of our tensor that they cover. None if the shape is wrong."""
+def overlap(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
+    """How a candidate's values lie on our tensor of `shape`. None if their shape is wrong."""
     if values.numel() == shape.numel():
-        return values.reshape(shape), (slice(None),)
+        return Overlap(values.reshape(shape), WHOLE)
     while values.ndim > len(shape) and len(values) == 1:
         values = values[0]
-    if len(shape) > 1 and values.numel() == shape[1:].numel() and not _POSITIONS_SECOND.search(key):
-        return values.reshape(1, *shape[1:]), (slice(-1, None),)  # the last position alone
+    positions_first = len(shape) > 1 and not _POSITIONS_SECOND.search(key)
+    if positions_first and values.numel() == shape[1:].numel():
+        return Overlap(values.reshape(1, *shape[1:]), LAST_POSITION)
     if values.ndim != len(shape):
         return None
-    extra = [theirs - ours for theirs, ours in zip(values.shape, shape, strict=True)]
-    if key.endswith(".probs") and extra[-1] > 0 and not any(extra[:-1]) and not values[..., shape[-1] :].any():
-        return values[..., : shape[-1]], (slice(None),)  # unused cache slots
-    if key == "front_end" and extra == [-1, 0]:
-        return values, (slice(-1),)  # without the padding frame
-    # Ports may carry that frame through the encoder: one more state, and one more offset at each end.
-    ends = 2 if key.endswith(("encode_positions", "relative_k_proj")) else 1
-    frame_axes = {
-        "encoder_attn.attend.probs": (2,),
-        ".probs": (1, 2),
-        "": (1,) if _POSITIONS_SECOND.search(key) else (0,),
-    }
-    axes = next(axes for ending, axes in frame_axes.items() if key.endswith(ending))
-    if not _ENCODER_LENGTH.search(key) or any(
-        more and (more != ends or axis not in axes) for axis, more in enumerate(extra)
-    ):
-        return None
-    return values[tuple(slice(ends - 1, -1) if more else slice(None) for more in extra)], (slice(None),)
+    if _has_unused_slots(key, values, shape):
+        return Overlap(values[..., : shape[-1]], WHOLE)
+    if key == "front_end" and values.shape == (shape[0] - 1, *shape[1:]):
+        return Overlap(values, BUT_LAST_POSITION)  # The last frame is padding.
+    if _ENCODER_LENGTH.search(key):
+        return _without_padding_frame(key, values, shape)
+    return None
 
 
-def verdict(key: str, given: Tensor, reference: Tensor, limit: float) -> dict[str, Any]:
-    """One line of a report."""
-    line = {"name": key, "passed": False, "error": None, "limit": limit, "shape": list(given.shape)}
-    if (found := overlap(key, given, reference.shape)) is None:
-        return line | {"fault": f"the shape is {list(given.shape)}, and the golden's is {list(reference.shape)}"}
-    values, region = found
-    errors = position_errors(key, values, reference[region])
-    gaps = (by_position(key, values) - by_position(key, reference[region])).abs().nan_to_num(torch.inf, torch.inf)
-    skipped = len(reference) - 1 if region == (slice(-1, None),) else 0
-    worst, wrong = int(errors.argmax()), (errors > limit).nonzero()
-    line |= {
-        "passed": not len(wrong),
-        "error": float(errors[worst]),
-        "max_abs": float(gaps.max()),
-        "position": worst + skipped,
-        "channel": int(gaps[worst].argmax()),
-        "from_position": int(wrong[0]) + skipped if len(wrong) else None,
-    }
-    return line if given.isfinite().all() else line | {"passed": False, "fault": "it holds NaN or infinity"}
+def _has_unused_slots(key: str, values: Tensor, shape: torch.Size) -> bool:
+    """Whether these are attention weights over a longer cache, with nothing on the slots that we do not have."""
+    is_wider = values.shape[:-1] == shape[:-1] and values.shape[-1] > shape[-1]
+    return key.endswith(".probs") and is_wider and not values[..., shape[-1] :].any()
+
+
+def _without_padding_frame(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
+    """A port may carry that frame through the encoder. It then has one more state, and one more offset at each end."""
+    holds_offsets = key.endswith(("encode_positions", "relative_k_proj"))
+    before = 1 if holds_offsets else 0
+    for axis, length in enumerate(shape):
+        if values.shape[axis] == length:
+            continue
+        if axis not in _frame_axes(key) or values.shape[axis] != before + length + 1:
+            return None
+        values = values.narrow(axis, before, length)
+    return Overlap(values, WHOLE)
+
+
+def _frame_axes(key: str) -> tuple[int, ...]:
+    if key.endswith("encoder_attn.attend.probs"):
+        return (2,)
+    if key.endswith(".probs"):
+        return (1, 2)
+    return (1,) if _POSITIONS_SECOND.search(key) else (0,)
+
+
+def verdict(key: str, given: Tensor, reference: Tensor, limit: float) -> Line:
+    line = Line(name=key, passed=False, error=None, limit=limit, shape=list(given.shape))
+    found = overlap(key, given, reference.shape)
+    if found is None:
+        line["fault"] = f"the shape is {list(given.shape)}, and the golden's is {list(reference.shape)}"
+        return line
+    covered = reference[found.region]
+    errors = position_errors(key, found.values, covered)
+    gaps = _nan_as_infinity((by_position(key, found.values) - by_position(key, covered)).abs())
+    first_position = len(reference) - 1 if found.region == LAST_POSITION else 0
+    worst = int(errors.argmax())
+    wrong = (errors > limit).nonzero().flatten().tolist()
+    line["error"] = float(errors[worst])
+    line["max_abs"] = float(gaps.max())
+    line["position"] = first_position + worst
+    line["channel"] = int(gaps[worst].argmax())
+    line["from_position"] = first_position + wrong[0] if wrong else None
+    if given.isfinite().all():
+        line["passed"] = not wrong
+    else:
+        line["fault"] = "it holds NaN or infinity"
+    return line

@@ -1,69 +1,93 @@
 """A comparison's result, as text and as HTML."""
 
-from typing import Any
+from typing import NamedTuple
 
 from ..display import GREEN, RED, Report, chip, heading, join, note, table, text_table
+from ..terminal import inert, inert_line
+from .measures import Line, first_wrong
 
 CONTEXT = 5  # tensors shown on each side of the first failure
+NAMES_SHOWN = 3
 HEADER = ("tensor", "error", "limit", "")
 
 
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.1e}"
+class TableRow(NamedTuple):
+    name: str
+    error: str
+    limit: str
+    mark: str
+
+
+def _table_row(line: Line) -> TableRow:
+    error = "" if line["error"] is None else f"{line['error']:.1e}"
+    return TableRow(line["name"], error, f"{line['limit']:.1e}", "ok" if line["passed"] else "WRONG")
+
+
+def _some_names(title: str, names: list[str]) -> str:
+    shown = inert_line(", ".join(names[:NAMES_SHOWN]))
+    more = ", …" if len(names) > NAMES_SHOWN else ""
+    return f"{title} ({len(names)}): {shown}{more}"
 
 
 class Comparison(Report):
-    """`passed`, `first_failure`, `likely_cause`, and `tensors` in execution order."""
+    """The result of `compare`. It is a dict, whose keys are also these attributes."""
+
+    passed: bool
+    first_failure: str | None
+    likely_cause: str | None
+    tensors: list[Line]  # in execution order
+    not_compared: list[str]
+    not_in_golden: list[str]
+    method: str  # "replay" or "end to end"
+    arithmetic: str
+    notes: list[str]
 
     def _headline(self) -> str:
-        if self["passed"]:
-            return f"PASSED: {len(self['tensors'])} tensors are within their limits"
-        if not self["first_failure"]:
+        if self.passed:
+            return f"PASSED: {len(self.tensors)} tensors are within their limits"
+        line = first_wrong(self.tensors)
+        if line is None:
             return "FAILED: nothing was compared"
-        line = next(line for line in self["tensors"] if not line["passed"])
-        where = (
-            ", from position {from_position} (worst at position {position}, channel {channel})".format_map(line)
-            if line["error"]
-            else ""
-        )
-        return f"FAILED: first wrong at {line['name']}{where}"
+        headline = f"FAILED: first wrong at {inert_line(line['name'])}"
+        if not line["error"]:
+            return headline
+        worst = f"worst at position {line['position']}, channel {line['channel']}"
+        return f"{headline}, from position {line['from_position']} ({worst})"
 
-    def _rows(self) -> list[tuple[Any, ...]]:
+    def _shown_lines(self) -> list[Line]:
         """Around the first failure; or, for a pass, the tensors nearest their limits."""
-        lines = self["tensors"]
-        if self["passed"]:
-            nearest = sorted(lines, key=lambda line: line["error"] / line["limit"])[-CONTEXT:]
-            shown = [line for line in lines if line in nearest]
-        else:
-            first = next((index for index, line in enumerate(lines) if not line["passed"]), 0)
-            shown = lines[max(0, first - CONTEXT) : first + CONTEXT + 1]
-        return [
-            (line["name"], _figure(line["error"]), _figure(line["limit"]), "ok" if line["passed"] else "WRONG")
-            for line in shown
-        ]
+        failure = first_wrong(self.tensors)
+        if failure is None:
+            by_nearness = sorted(self.tensors, key=lambda line: (line["error"] or 0) / line["limit"])
+            return [line for line in self.tensors if line in by_nearness[-CONTEXT:]]
+        first = self.tensors.index(failure)
+        return self.tensors[max(0, first - CONTEXT) : first + CONTEXT + 1]
 
     def _remarks(self) -> list[str]:
-        wrong = sum(not line["passed"] for line in self["tensors"])
-        counts = f"{len(self['tensors'])} compared, {wrong} wrong"
-        remarks = [f"{counts}; method: {self['method']}; arithmetic: {self['arithmetic']}"]
-        for title, names in (("not compared", self["not_compared"]), ("not in the golden", self["not_in_golden"])):
-            remarks += [f"{title} ({len(names)}): {', '.join(names[:3])}{', …' * (len(names) > 3)}"] * bool(names)
-        return remarks + self["notes"]
+        wrong = sum(not line["passed"] for line in self.tensors)
+        remarks = [f"{len(self.tensors)} compared, {wrong} wrong; method: {self.method}; arithmetic: {self.arithmetic}"]
+        if self.not_compared:
+            remarks.append(_some_names("not compared", self.not_compared))
+        if self.not_in_golden:
+            remarks.append(_some_names("not in the golden", self.not_in_golden))
+        return remarks + self.notes
 
     def __str__(self) -> str:
-        top = "\n".join(filter(None, (self._headline(), self["likely_cause"])))
-        rows = text_table([HEADER, *self._rows()]) if self["tensors"] else ""
-        return "\n\n".join(filter(None, (top, rows, "\n".join(self._remarks()))))
+        lines = [self._headline()]
+        if self.likely_cause:
+            lines.append(inert_line(self.likely_cause))
+        if self.tensors:
+            lines += ["", text_table([HEADER, *map(_table_row, self._shown_lines())])]
+        lines += ["", *map(inert, self._remarks())]
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"Comparison({self._headline()})"
 
     def _html(self) -> str:
-        rows = [(*row[:3], chip(row[3], GREEN if row[3] == "ok" else RED)) for row in self._rows()]
-        cause = heading(self["likely_cause"] or "")
-        return (
-            chip(self._headline(), GREEN if self["passed"] else RED)
-            + cause
-            + table(rows, HEADER)
-            + join(map(note, self._remarks()))
-        )
+        rows = []
+        for line in self._shown_lines():
+            row = _table_row(line)
+            rows.append(row._replace(mark=chip(row.mark, GREEN if line["passed"] else RED)))
+        headline = chip(self._headline(), GREEN if self.passed else RED)
+        return join([headline, heading(self.likely_cause or ""), table(rows, HEADER), *map(note, self._remarks())])

@@ -1,7 +1,8 @@
 """transcribe.cpp's dump folders, both ways."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -11,16 +12,18 @@ from torch import Tensor
 
 from refzoo.loaders.atomic import replacing_folder
 from refzoo.loaders.folders import Folder
-from refzoo.loaders.json_files import write_json
+from refzoo.loaders.json_files import read_json, write_json
 from refzoo.loaders.sources import open_source
-from refzoo.ops.errors import require
+from refzoo.loaders.user_paths import require_replaceable
+from refzoo.ops.errors import blame, require
 
+from ..model import Model
 from .arithmetic import computing, ggml_product
 from .diagnosis import planted
-from .golden_file import Golden
 from .measures import overlap
 from .mistakes import NO_DITHER, NO_MASKS, ROUNDED_FILTERBANK
 from .runs import Run
+from .stored_golden import Golden
 
 NAMES = {
     "enc.mel.in": "front_end",
@@ -36,27 +39,38 @@ NAMES = {
     "dec.out_before_head": "model.decoder.norm",
     "dec.logits_raw": "proj_out",
 }
+TRANSPOSED = "enc.mel.in"  # Theirs is [mels, frames].
 HARMLESS = "transcribe.cpp's known differences are applied: no dither, the stored filterbank, an unmasked last frame"
 TOLERANCE_MARGIN = 4
+TOLERANCES_FILE = "tolerances.json"
+SIGNATURE = "measured by refzoo"  # It tells our tolerances from ones that someone tuned.
+DUMPED_FILES = ("enc*.f32", "dec.*.f32")
 
 
 def _translate(name: str, names: dict[str, str]) -> str | None:
-    found = names.get(re.sub(r"\d+", "{}", name))
-    return found and found.format(*re.findall(r"\d+", name))
+    template = names.get(re.sub(r"\d+", "{}", name))
+    if template is None or "{}" in name:
+        return None
+    return template.format(*re.findall(r"\d+", name))
 
 
 @contextmanager
 def as_transcribe_cpp(run: Run) -> Iterator[None]:
     """Makes the reference differ as transcribe.cpp does."""
+    differences = [NO_DITHER, NO_MASKS]
+    if _stores_rounded_filterbank(run.model):
+        differences.append(ROUNDED_FILTERBANK)
     with ExitStack() as stack:
-        for difference in (NO_DITHER, NO_MASKS, *[ROUNDED_FILTERBANK] * _stores_rounded_filterbank(run.model.source)):
+        for difference in differences:
             stack.enter_context(planted(run, difference))
         yield
 
 
-def _stores_rounded_filterbank(source: str) -> bool:
+def _stores_rounded_filterbank(model: Model) -> bool:
     """transcribe.cpp uses the one in its GGUF. Its converter copies the hub's BF16 values; refzoo writes exact ones."""
-    stored = open_source(source).tensors().get("frontend.mel_filterbank") if source else None
+    if not model.source:
+        return True
+    stored = open_source(model.source, revision=model.revision).tensors().get("frontend.mel_filterbank")
     return stored is None or torch.equal(stored.read(), stored.read(torch.bfloat16).float())
 
 
@@ -64,53 +78,106 @@ def read_dump(root: Path) -> dict[str, Tensor]:
     """Under our names where we have one."""
     tensors = {}
     for file in sorted(root.glob("*.f32")):
-        with Folder(root).settings(f"{file.stem}.json") as about:
-            about.expect({"dtype": "f32", "layout": "row-major"})
-            shape, size = about.get("shape", list), file.stat().st_size
-            sound = (
-                all(type(length) is int and length > 0 for length in shape) and 4 * np.prod(shape, dtype=object) == size
-            )
-            require(sound, f"the shape {shape} does not fit the {size:,} bytes of {file.name}")
+        shape = _dumped_shape(file)
         values = torch.from_numpy(np.fromfile(file, "<f4")).view(shape)
-        tensors[_translate(file.stem, NAMES) or file.stem] = (
-            values.t() if file.stem == "enc.mel.in" and len(shape) == 2 else values
-        )
+        if file.stem == TRANSPOSED and values.ndim == 2:
+            values = values.T
+        tensors[_translate(file.stem, NAMES) or file.stem] = values
     return tensors
 
 
-def write_dump(golden: Golden, model: object, root: Path) -> None:
-    """The golden's tensors, with tolerances from an imitation of transcribe.cpp's differences and rounding."""
-    theirs = {path: name for name, path in NAMES.items()}
-    names = {key: name for key in golden.order if (name := _translate(key, theirs))}
-    require(names, f"{golden.path}: it has none of the tensors that transcribe.cpp dumps")
-    run, imitated = golden.run(model, steps=0), {}
-    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_product(run.model.stored), True):
-        run.trace(lambda key, output: imitated.update({key: output.cpu()} if key in names else {}))
-    layers = run.model.config.encoder.num_hidden_layers
-    dumped = [f"enc.block.{layer}.out" for layer in (0, layers // 2 - 1, layers - 1)]
+def _dumped_shape(file: Path) -> list[int]:
+    """From the JSON that stands beside the values."""
+    with Folder(file.parent).settings(f"{file.stem}.json") as about:
+        about.expect({"dtype": "f32", "layout": "row-major"})
+        shape = about.get("shape", list)
+        size = file.stat().st_size
+        is_shape = len(shape) <= 8 and all(type(length) is int and length > 0 for length in shape)
+        fits = is_shape and 4 * math.prod(shape) == size
+        require(fits, f"the shape {shape} does not fit the {size:,} bytes of {file.name}")
+    return shape
 
-    tolerances: dict[str, object] = {
-        "_comment": [f"{TOLERANCE_MARGIN} times the error measured by refzoo; {HARMLESS}."]
-    }
-    with replacing_folder(root, ["enc*.f32", "dec.*.f32"]) as folder:
+
+def require_dump_folder(root: Path) -> None:
+    """Each file that writing a dump could replace or remove must be part of a dump itself."""
+    with blame(root):
+        require(root.is_dir() or not root.exists(), "this is a file; give a folder name")
+    described = [path for name in (*NAMES, "dec.logits") for path in root.glob(f"{name.format('*')}.json")]
+    values = [path for pattern in DUMPED_FILES for path in root.glob(pattern)]
+    for path in described + values:
+        require_replaceable(path, "part of a transcribe.cpp dump", _is_dumped)
+    require_replaceable(root / TOLERANCES_FILE, "a file of tolerances from refzoo", _is_our_tolerances)
+
+
+def _is_dumped(path: Path) -> bool:
+    about = read_json(path.with_suffix(".json"))
+    return isinstance(about, dict) and about.get("name") == path.stem and about.get("dtype") == "f32"
+
+
+def _is_our_tolerances(path: Path) -> bool:
+    tolerances = read_json(path)
+    return isinstance(tolerances, dict) and SIGNATURE in str(tolerances.get("_comment"))
+
+
+def write_dump(golden: Golden, model: Model, root: Path) -> None:
+    """The golden's tensors, with tolerances from an imitation of transcribe.cpp's differences and rounding."""
+    names = _dumped_names(golden, model)
+    imitated = _imitate(golden, model, names)
+    tolerances: dict[str, object] = {"_comment": [f"{TOLERANCE_MARGIN} times the error {SIGNATURE}; {HARMLESS}."]}
+    with replacing_folder(root, DUMPED_FILES) as folder:
         for key, name in names.items():
-            if name.startswith("enc.block.") and name not in dumped:
-                continue
-            values = imitated[key].clone(
-                memory_format=torch.contiguous_format
-            )  # transcribe.cpp may have one more frame than the golden
-            covered, _ = overlap(key, values, golden[key].shape)  # type: ignore[misc]
-            covered.copy_(golden[key])
-            gaps, least = (values - imitated[key]).abs(), 1e-6 * float(values.abs().max())
-            tolerances[name] = {
-                "max_abs": TOLERANCE_MARGIN * float(gaps.max()) + least,
-                "mean_abs": TOLERANCE_MARGIN * float(gaps.mean()) + least,
-            }
-            _write_tensor(folder, name, values.T if name == "enc.mel.in" else values)
+            values = _in_their_shape(key, golden[key], imitated[key])
+            tolerances[name] = _tolerance(values, imitated[key])
+            _write_tensor(folder, name, values.T if name == TRANSPOSED else values)
             if name == "dec.logits_raw":
                 _write_tensor(folder, "dec.logits", values.log_softmax(-1))
-                tolerances["dec.logits"] = {"max_abs": "inf", "mean_abs": "inf"}  # theirs can hold −inf
-        write_json(folder / "tolerances.json", tolerances)
+                tolerances["dec.logits"] = {"max_abs": "inf", "mean_abs": "inf"}  # Theirs can hold −inf.
+        write_json(folder / TOLERANCES_FILE, tolerances)
+
+
+def _dumped_names(golden: Golden, model: Model) -> dict[str, str]:
+    """transcribe.cpp's name for each key that it dumps. Of the encoder's blocks, it dumps only three."""
+    theirs = {path: name for name, path in NAMES.items()}
+    layers = model.config.encoder.num_hidden_layers
+    dumped_blocks = [f"enc.block.{layer}.out" for layer in (0, layers // 2 - 1, layers - 1)]
+    names = {}
+    for key in golden.about.order:
+        name = _translate(key, theirs)
+        if name and (name in dumped_blocks or not name.startswith("enc.block.")):
+            names[key] = name
+    require(names, f"{golden.path}: it has none of the tensors that transcribe.cpp dumps")
+    return names
+
+
+def _imitate(golden: Golden, model: Model, keys: Collection[str]) -> dict[str, Tensor]:
+    imitated = {}
+
+    def keep(key: str, output: Tensor) -> None:
+        if key in keys:
+            imitated[key] = output.cpu()
+
+    run = golden.run(model, steps=0)
+    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_product(model.stored), True):
+        run.trace(keep)
+    return imitated
+
+
+def _in_their_shape(key: str, ours: Tensor, imitated: Tensor) -> Tensor:
+    """transcribe.cpp may have one more frame than the golden. That frame keeps its imitated values."""
+    values = imitated.clone(memory_format=torch.contiguous_format)
+    shared = overlap(key, values, ours.shape)
+    assert shared is not None
+    shared.values.copy_(ours)
+    return values
+
+
+def _tolerance(values: Tensor, imitated: Tensor) -> dict[str, float]:
+    gaps = (values - imitated).abs()
+    least = 1e-6 * float(values.abs().max())
+    return {
+        "max_abs": TOLERANCE_MARGIN * float(gaps.max()) + least,
+        "mean_abs": TOLERANCE_MARGIN * float(gaps.mean()) + least,
+    }
 
 
 def _write_tensor(folder: Path, name: str, values: Tensor) -> None:
@@ -121,9 +188,9 @@ def _write_tensor(folder: Path, name: str, values: Tensor) -> None:
         "shape": list(values.shape),
         "dtype": "f32",
         "layout": "row-major",
+        "min": float(values.min()),
+        "max": float(values.max()),
+        "mean": float(values.mean()),
+        "source": {"kind": "refzoo"},
     }
-    figures = {"min": values.min(), "max": values.max(), "mean": values.mean()}
-    write_json(
-        folder / f"{name}.json",
-        about | {key: float(value) for key, value in figures.items()} | {"source": {"kind": "refzoo"}},
-    )
+    write_json(folder / f"{name}.json", about)

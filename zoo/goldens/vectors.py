@@ -1,113 +1,139 @@
 """Inputs, parameters and outputs of single ops, for someone who writes one kernel."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import gguf
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.func import functional_call
 
-from refzoo.loaders.atomic import replacing_file
 from refzoo.loaders.sources import Source
+from refzoo.loaders.user_paths import user_path
+from refzoo.loaders.versioned_files import VersionedFormat
 from refzoo.ops import Attention, LayerNorm, RMSNorm, Rope, RopeConfig, Rotate, causal_mask, dequantize
 from refzoo.ops.blocks import PLAIN_TYPES, block_size, can_dequantize
 
-from ..decoding import require_count
-from .golden_file import METADATA_KEY
+from ..arguments import require_count
 
-Random = Callable[..., Tensor]
-Case = tuple[str, dict[str, Any], dict[str, Tensor]]  # the op, its parameters, and its tensors
-# Query heads, key heads, head size, rotated width, position, base, scale.
+VECTORS = VersionedFormat("refzoo-op-vectors", 1, "a file of op vectors")
+
+
+class Case(NamedTuple):
+    op: str
+    parameters: Mapping[str, object]
+    tensors: dict[str, Tensor]
+
+
+class RopeSizes(NamedTuple):
+    """The file gives these as a case's parameters, under the same names."""
+
+    num_q_heads: int
+    num_k_heads: int
+    head_dim: int
+    rope_dims: int
+    position: int
+    freq_base: float
+    freq_scale: float
+
+
+class AttentionSizes(NamedTuple):
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    causal: bool
+
+
 ROPES = (
-    (4, 4, 64, 64, 0, 1e4, 1.0),
-    (16, 8, 128, 128, 37, 1e6, 1.0),
-    (6, 2, 80, 32, 5, 1e4, 1.0),
-    (2, 3, 96, 96, 1000, 5e5, 0.25),
-    (3, 1, 256, 256, 11, 1e4, 1.0),
-    (2, 2, 320, 192, 4095, 1e6, 0.5),
+    RopeSizes(4, 4, 64, 64, 0, 1e4, 1.0),
+    RopeSizes(16, 8, 128, 128, 37, 1e6, 1.0),
+    RopeSizes(6, 2, 80, 32, 5, 1e4, 1.0),
+    RopeSizes(2, 3, 96, 96, 1000, 5e5, 0.25),
+    RopeSizes(3, 1, 256, 256, 11, 1e4, 1.0),
+    RopeSizes(2, 2, 320, 192, 4095, 1e6, 0.5),
 )
-# Queries, keys, query heads, key heads, head size, causal.
 ATTENTIONS = (
-    (7, 7, 4, 4, 32, True),
-    (5, 5, 6, 2, 128, True),
-    (1, 33, 8, 2, 64, True),
-    (3, 20, 4, 1, 160, True),
-    (4, 9, 2, 2, 48, False),
+    AttentionSizes(7, 7, 4, 4, 32, causal=True),
+    AttentionSizes(5, 5, 6, 2, 128, causal=True),
+    AttentionSizes(1, 33, 8, 2, 64, causal=True),
+    AttentionSizes(3, 20, 4, 1, 160, causal=True),
+    AttentionSizes(4, 9, 2, 2, 48, causal=False),
 )
+NORMS = {"rms_norm": RMSNorm, "layer_norm": LayerNorm}
+EPSILON_BY_WIDTH = {100: 1e-5, 1024: 1e-6}
 
 
 def op_vectors(out: Source, seed: int = 0) -> Path:
     """Writes one safetensors file. Inputs are float32; outputs are computed in float64 and stored as float32."""
-    require_count("seed", seed, least=0)
-    generator, path = torch.Generator().manual_seed(seed % 2**64), Path(out).expanduser()
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).double()
-
-    cases: list[dict[str, Any]] = []
-    tensors: dict[str, Tensor] = {}
-    for op, parameters, values in (*_rope(random), *_norms(random), *_attention(random), *_blocks(generator)):
-        name = f"{op}.{sum(case['op'] == op for case in cases)}"
-        cases.append({"name": name, "op": op, "parameters": parameters, "tensors": list(values)})
-        tensors |= {
-            f"{name}.{key}": (x.float() if x.is_floating_point() else x).contiguous() for key, x in values.items()
-        }
-    with replacing_file(path) as file:
-        save_file(
-            tensors,
-            file,
-            {METADATA_KEY: json.dumps({"format": "refzoo-op-vectors", "format_version": 1, "cases": cases})},
-        )
+    path = user_path(out)
+    VECTORS.require_replaceable(path)
+    generator = Generator().manual_seed(require_count("seed", seed, least=0) % 2**64)
+    listed = []
+    tensors = {}
+    counts: Counter[str] = Counter()
+    for case in (*_rope(generator), *_norms(generator), *_attention(generator), *_blocks(generator)):
+        name = f"{case.op}.{counts[case.op]}"
+        counts[case.op] += 1
+        listed.append({"name": name, "op": case.op, "parameters": case.parameters, "tensors": list(case.tensors)})
+        for key, values in case.tensors.items():
+            tensors[f"{name}.{key}"] = values.float() if values.is_floating_point() else values
+    VECTORS.write(path, tensors, {"cases": listed})
     return path
 
 
-def _rope(random: Random) -> Iterator[Case]:
-    for settings, neox in product(ROPES, (0, 1)):
-        q_heads, k_heads, size, width, position, base, scale = settings
-        config = RopeConfig(base, scale, "half" if neox else "adjacent", width)
-        rotation = Rope(config, size)(torch.tensor([[position]]), torch.float64)
-        inputs = {"q": random(q_heads, size), "k": random(k_heads, size)}
-        outputs = {f"{key}_out": Rotate(config.pairing)(x[None, None], rotation)[0, 0] for key, x in inputs.items()}
-        names = ("num_q_heads", "num_k_heads", "head_dim", "rope_dims", "position", "freq_base", "freq_scale")
-        yield "rope", dict(zip(names, settings, strict=True)) | {"use_neox": neox}, inputs | outputs
+def _random(generator: Generator, *shape: int) -> Tensor:
+    """Values that float32 holds exactly, in float64."""
+    return torch.randn(shape, generator=generator).double()
 
 
-def _norms(random: Random) -> Iterator[Case]:
-    for (op, kind), (width, eps) in product(
-        (("rms_norm", RMSNorm), ("layer_norm", LayerNorm)), ((100, 1e-5), (1024, 1e-6))
-    ):
-        x = (
-            (random(3, width) * torch.tensor([[1e-3], [1.0], [300.0]])).float().double()
-        )  # the first row shows the epsilon
-        norm = kind(width, eps)
-        weights = {name: random(width) for name, _ in norm.named_parameters()}
-        yield op, {"eps": eps}, {"x": x, **weights, "out": functional_call(norm, weights, x)}
+def _rope(generator: Generator) -> Iterator[Case]:
+    for sizes, neox in product(ROPES, (0, 1)):
+        config = RopeConfig(sizes.freq_base, sizes.freq_scale, "half" if neox else "adjacent", sizes.rope_dims)
+        rotation = Rope(config, sizes.head_dim)(torch.tensor([[sizes.position]]), torch.float64)
+        rotate = Rotate(config.pairing)
+        q = _random(generator, sizes.num_q_heads, sizes.head_dim)
+        k = _random(generator, sizes.num_k_heads, sizes.head_dim)
+        q_out = rotate(q[None, None], rotation)[0, 0]
+        k_out = rotate(k[None, None], rotation)[0, 0]
+        yield Case("rope", sizes._asdict() | {"use_neox": neox}, {"q": q, "k": k, "q_out": q_out, "k_out": k_out})
 
 
-def _attention(random: Random) -> Iterator[Case]:
-    for queries, keys, heads, shared, size, causal in ATTENTIONS:
-        q, k, v = random(queries, heads, size), random(keys, shared, size), random(keys, shared, size)
-        mask = (
-            causal_mask(torch.arange(keys - queries, keys), keys)
-            if causal
-            else (torch.arange(keys) < keys - 2).expand(queries, -1)
-        )
-        out = Attention(size**-0.5, explicit=True)(q[None], k[None], v[None], mask[None])[0]
-        yield "attention", {"scale": size**-0.5}, {"q": q, "k": k, "v": v, "mask": mask.to(torch.uint8), "out": out}
+def _norms(generator: Generator) -> Iterator[Case]:
+    row_scales = torch.tensor([[1e-3], [1.0], [300.0]])  # The first row is small enough to show the epsilon.
+    for op, kind in NORMS.items():
+        for width, eps in EPSILON_BY_WIDTH.items():
+            x = (_random(generator, len(row_scales), width) * row_scales).float().double()
+            norm = kind(width, eps)
+            weights = {name: _random(generator, width) for name, _ in norm.named_parameters()}
+            yield Case(op, {"eps": eps}, {"x": x, **weights, "out": functional_call(norm, weights, x)})
 
 
-def _blocks(generator: torch.Generator) -> Iterator[Case]:
+def _attention(generator: Generator) -> Iterator[Case]:
+    for queries, keys, heads, key_heads, head_dim, causal in ATTENTIONS:
+        q = _random(generator, queries, heads, head_dim)
+        k = _random(generator, keys, key_heads, head_dim)
+        v = _random(generator, keys, key_heads, head_dim)
+        if causal:
+            mask = causal_mask(torch.arange(keys - queries, keys), keys)
+        else:
+            mask = (torch.arange(keys) < keys - 2).expand(queries, -1)  # The last two keys are padding.
+        scale = head_dim**-0.5
+        out = Attention(scale, explicit=True)(q[None], k[None], v[None], mask[None])[0]
+        yield Case("attention", {"scale": scale}, {"q": q, "k": k, "v": v, "mask": mask.to(torch.uint8), "out": out})
+
+
+def _blocks(generator: Generator) -> Iterator[Case]:
     for kind in gguf.GGMLQuantizationType:
-        if kind.name not in PLAIN_TYPES and can_dequantize(kind.name):
-            blocks = torch.randint(256, (256, block_size(kind.name)[1]), generator=generator, dtype=torch.uint8)
-            blocks = blocks[dequantize(blocks, kind.name).abs().amax(1) < 1e4][:8]  # random scales can be NaN or huge
-            yield (
-                "dequantize",
-                {"type": kind.name, "ggml_type": kind.value},
-                {"blocks": blocks, "out": dequantize(blocks, kind.name)},
-            )
+        if kind.name in PLAIN_TYPES or not can_dequantize(kind.name):
+            continue
+        _, block_bytes = block_size(kind.name)
+        drawn = torch.randint(256, (256, block_bytes), generator=generator, dtype=torch.uint8)
+        is_tame = dequantize(drawn, kind.name).abs().amax(1) < 1e4  # A random scale can be NaN or huge.
+        blocks = drawn[is_tame][:8]
+        parameters = {"type": kind.name, "ggml_type": kind.value}
+        yield Case("dequantize", parameters, {"blocks": blocks, "out": dequantize(blocks, kind.name)})

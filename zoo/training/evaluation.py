@@ -30,11 +30,21 @@ def evaluate(model: Model | Source, data: Data, question: GivenQuestion | None =
 
 
 def drift(
-    model: Model | Source, other: Model | Source, data: Data, question: GivenQuestion | None = None, **load_options: Any
+    model: Model | Source,
+    other: Model | Source,
+    data: Data,
+    question: GivenQuestion | None = None,
+    *,
+    revision: str | None = None,
+    other_revision: str | None = None,
+    **load_options: Any,
 ) -> Figures:
-    """The largest change in a probability between two files of one model, and the answers that change."""
-    first = training_task(as_model(model, **load_options), question=question)
-    second = training_task(as_model(other, **load_options), question=question)
+    """The largest change in a probability between two files of one model, and the answers that change.
+
+    `revision` is that of `model` alone, and `other_revision` that of `other`: they may be two commits of one hub id.
+    """
+    first = training_task(as_model(model, revision=revision, **load_options), question=question)
+    second = training_task(as_model(other, revision=other_revision, **load_options), question=question)
     require(first.model.task == second.model.task, "the two models are of different kinds")
     examples = first.read(data, "run")
     other_examples = second.read(data, "run")

@@ -1,0 +1,97 @@
+"""The command that runs a language model."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import refzoo
+
+from .common import CudaGraph, Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
+from .printing import print_remark, reader_has_left, to_json
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(help="The text, or - for standard input.")],
+    chat: Annotated[bool, Option("--chat", help="Send it as a user's message, under the chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system prompt. Implies --chat.")] = None,
+    thinking: Annotated[
+        bool | None, Option(help="Qwen3's enable_thinking. Qwen advises sampling while it is on.")
+    ] = None,
+    option: Annotated[list[str] | None, Option(help="Another template option, as NAME=JSON.")] = None,
+    max_new_tokens: int = 256,
+    temperature: Annotated[float | None, Option(help="Sample. Without this, --top-k or --top-p: greedy.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
+    revision: Revision = None,
+    device: Device = "cpu",
+    dtype: DType = "float32",
+    packed: Packed = False,
+    tokenizer: Tokenizer = None,
+    cuda_graph: CudaGraph = False,
+    as_json: Json = False,
+) -> None:
+    """Continue a text, or answer a chat message."""
+    template: dict[str, Any] = {}
+    if system is not None:
+        template["system"] = system
+    if thinking is not None:
+        template["enable_thinking"] = thinking
+    template.update(map(_template_option, option or ()))
+    decoding = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
+    text = _read_standard_input() if prompt == "-" else prompt
+    loaded = load_as(
+        refzoo.LanguageModel,
+        model,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        packed=packed,
+        tokenizer=tokenizer,
+        cuda_graph=cuda_graph,
+    )
+
+    stream = loaded.stream(text, max_new_tokens, chat or bool(template), **template, **decoding)
+    for piece in stream:
+        if not as_json:
+            print(piece, end="")
+        if reader_has_left():
+            return
+    generation = stream.generation
+    assert generation is not None
+    if as_json:
+        print(to_json(asdict(generation)))
+        return
+    print()
+    if generation.stop_reason in ("max_new_tokens", "context"):
+        print_remark(f"(stopped by {generation.stop_reason})")
+
+
+def _read_standard_input() -> str:
+    from refzoo.loaders.json_files import MAX_BYTES
+    from refzoo.records import STANDARD_INPUT, text_lines
+
+    lines = []
+    size = 0
+    for line in text_lines(STANDARD_INPUT):
+        lines.append(line)
+        size += len(line)
+        if size > MAX_BYTES:
+            raise refzoo.RefzooError("the prompt on standard input is over the limit of 64 MiB; shorten it")
+    return "".join(lines)
+
+
+def _template_option(text: str) -> tuple[str, Any]:
+    from refzoo.language import Options
+    from refzoo.loaders.json_files import parse_json
+
+    name, _, value = text.partition("=")
+    if name in (*vars(Options()), "chat", "messages", "prompt", "self"):
+        raise refzoo.RefzooError(f"--option {text}: {name} is not a template option; see --help for its own flag")
+    try:
+        return name, parse_json(value)
+    except refzoo.RefzooError:
+        raise refzoo.RefzooError(f"--option {text}: write NAME=JSON, such as flag=true or 'name=\"text\"'") from None

@@ -1,0 +1,91 @@
+"""A golden that lies in a file, and the model that it was made from."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refzoo.loaders.sources import Source
+from refzoo.loaders.stored import Stored
+from refzoo.loaders.user_paths import user_path
+from refzoo.loaders.versioned_files import VersionedFormat
+from refzoo.ops.errors import RefzooError, blame, require
+
+from ..loading import as_model
+from ..model import Model
+from .golden_metadata import GoldenMetadata, parse_metadata
+from .measures import error_of
+from .runs import RUNS, SAMPLES, Run
+
+GOLDEN = VersionedFormat("refzoo-golden", 1, "a golden", "; give the file from `refzoo golden` first")
+SAME_MODEL_MARGIN = 1000  # times float32's noise, since another machine sums in another order
+
+
+@dataclass(frozen=True)
+class Golden:
+    path: Path
+    about: GoldenMetadata
+    stored: dict[str, Stored]
+
+    def __getitem__(self, key: str) -> Tensor:
+        tensor = self.stored[key]
+        return tensor.read(torch.float64 if tensor.kind == "F64" else torch.float32)
+
+    def run(self, model: Model, **changes: Any) -> Run:
+        """The golden's computation on `model`, with `changes` to its inputs."""
+        samples = self[SAMPLES] if SAMPLES in self.stored else None
+        return RUNS[self.about.task](model, self.about.inputs | changes, samples)
+
+    def open_model(self, model: Model | Source | None, revision: str | None = None, **load_options: Any) -> Model:
+        """`model`, or the recorded one, at the recorded commit. It must reproduce the golden."""
+        if model is None:
+            model = self._recorded_source()
+        if revision is None and model == self.about.model.source:
+            revision = self.about.model.revision
+        loaded = reference_model(model, revision=revision, **load_options)
+        with blame(f"{loaded.source or loaded.name} is not the model of {self.path}"):
+            self._check_reproduces(loaded)
+        return loaded
+
+    def _recorded_source(self) -> Source:
+        """A local model may have moved to the golden's folder."""
+        source = self.about.model.source
+        require(source, "the golden was made from a model in memory")
+        beside = self.path.parent / Path(source).name
+        has_moved = os.path.isabs(source) and not os.path.exists(source) and os.path.exists(beside)
+        return beside if has_moved else source
+
+    def _check_reproduces(self, model: Model) -> None:
+        is_alike = model.task == self.about.task and model.config.model_type == self.about.model.architecture
+        require(is_alike, "it has another architecture")
+        unseen = dict(self.about.noise["float32"])
+
+        def check(key: str, output: Tensor) -> None:
+            if key in unseen:
+                limit = SAME_MODEL_MARGIN * (unseen.pop(key) or 0) + 1e-12
+                expected = self[key]
+                require(output.shape == expected.shape and error_of(key, output, expected) <= limit, f"{key} differs")
+
+        try:
+            self.run(model).trace(check)
+        except IndexError:
+            raise RefzooError("its vocabulary is smaller") from None
+        if unseen:
+            raise RefzooError(f"it has no {next(iter(unseen))!r}")
+
+
+def read_golden(source: Source) -> Golden:
+    path = user_path(source)
+    about, stored = GOLDEN.read(path)
+    with blame(f"{path}: this golden is damaged"):
+        return Golden(path, parse_metadata(about, stored), stored)
+
+
+def reference_model(model: Model | Source, **load_options: Any) -> Model:
+    loaded = as_model(model, **load_options)
+    cause = f"{loaded.name} was loaded in {loaded.dtype}, which rounds it"
+    require(loaded.dtype.itemsize >= 4, f"{cause}; load it in float32")
+    return loaded
