@@ -7,6 +7,8 @@ from pathlib import Path
 
 from refzoo.ops.errors import RefzooError, blame, require
 
+from .destinations import file_destination
+
 
 def user_path(given: str | os.PathLike[str]) -> Path:
     """The path with `~` expanded. It need not exist, but one that is too long or that loops is refused."""
@@ -25,12 +27,11 @@ def require_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool
 
     `is_of_kind` may raise a `RefzooError` in place of saying no, as a reader does with another's file.
     """
+    destination = file_destination(path)
     with blame(path):
-        require(not path.is_dir(), "this is a folder; give a file name")
-        if not path.exists():
-            folder = next(parent for parent in path.absolute().parents if parent.exists())
-            require(os.access(folder, os.W_OK), f"cannot write in {folder}")
-        if not path.is_file() or path.stat().st_size == 0:
+        folder = next(parent for parent in destination.parents if parent.exists())
+        require(os.access(folder, os.W_OK), f"cannot write in {folder}")
+        if not path.exists() or path.stat().st_size == 0:
             return
         with suppress(RefzooError):
             if is_of_kind(path):

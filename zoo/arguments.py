@@ -2,7 +2,6 @@
 
 import math
 from numbers import Integral, Real
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,10 +9,8 @@ from torch import Tensor
 
 from refzoo.ops.errors import RefzooError
 
-T = TypeVar("T")
 
-
-def plain(value: T) -> T | float:
+def plain(value: object) -> object:
     """A NumPy scalar, or an array or a tensor with no axes, as Python's own. Anything else is left as it is."""
     if isinstance(value, Tensor) and value.ndim == 0:
         return plain(np.float32(value.item())) if value.dtype == torch.float32 else value.item()

@@ -89,7 +89,7 @@ def shorten(text: str, length: int = 60) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def join(parts: Iterable[object]) -> Markup:
+def join(parts: Iterable[str]) -> Markup:
     return Markup("").join(parts)
 
 

@@ -35,9 +35,8 @@ def convert(
 ) -> None:
     """Write a model as a GGUF or a hub folder."""
     from refzoo.loaders.saving import check_target
-    from refzoo.loaders.user_paths import user_path
 
-    check_target(user_path(out), quant, task_of(model, revision))
+    check_target(out, quant, task_of(model, revision))
     path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision).save(out, quant)
     show_written(as_json, path)
 
@@ -50,7 +49,5 @@ def tiny(
     as_json: Json = False,
 ) -> None:
     """Write a small checkpoint with seeded random weights."""
-    from refzoo.loaders.user_paths import user_path
-
-    path = refzoo.tiny(architecture, user_path(out), seed, quant)
+    path = refzoo.tiny(architecture, out, seed, quant)
     show_written(as_json, path)

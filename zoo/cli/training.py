@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -45,18 +45,16 @@ def finetune(
     as_json: Json = False,
 ) -> None:
     """Train a model and export it. Run again after a kill, it resumes."""
-    from refzoo.loaders.user_paths import user_path
-
+    hub_options: dict[str, Any] = {"revision": revision} if revision else {}
     result = refzoo.finetune(
         model,
         train_file,
-        user_path(output),
+        output,
         method,
         task,
         question=question,
         calibration_data=calibrate,
         quant=quant,
-        revision=revision,
         device=device,
         packed=packed,
         tokenizer=tokenizer,
@@ -71,6 +69,7 @@ def finetune(
         accumulation=accumulation,
         gradient_checkpointing=gradient_checkpointing,
         save_every=save_every,
+        **hub_options,
     )
     if os.environ.get("RANK", "0") == "0":  # Under `accelerate launch`, only one process prints.
         show(as_json, result)
@@ -121,6 +120,13 @@ def drift(
 ) -> None:
     """Show how the answers differ between two files of one model."""
     figures = refzoo.drift(
-        model, other, data_file, question, revision=revision, other_revision=other_revision, device=device, packed=packed
+        model,
+        other,
+        data_file,
+        question,
+        revision=revision,
+        other_revision=other_revision,
+        device=device,
+        packed=packed,
     )
     show(as_json, figures)

@@ -13,7 +13,20 @@ from typer import Argument, Exit, Option
 
 import refzoo
 
-from .common import CudaGraph, Device, Dither, DType, Json, Language, Model, Packed, Punctuation, Revision, Tokenizer, load_as
+from .common import (
+    CudaGraph,
+    Device,
+    Dither,
+    DType,
+    Json,
+    Language,
+    Model,
+    Packed,
+    Punctuation,
+    Revision,
+    Tokenizer,
+    load_as,
+)
 from .printing import BAD_INPUT, print_error, to_json
 
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.atomic import replacing_folder
+from refzoo.loaders.destinations import folder_destination
 from refzoo.loaders.folders import Folder
 from refzoo.loaders.json_files import read_json, write_json
 from refzoo.loaders.sources import open_source
 from refzoo.loaders.user_paths import require_replaceable
-from refzoo.ops.errors import blame, require
+from refzoo.ops.errors import require
 
 from ..model import Model
 from .arithmetic import computing, ggml_product
@@ -100,8 +101,7 @@ def _dumped_shape(file: Path) -> list[int]:
 
 def require_dump_folder(root: Path) -> None:
     """Each file that writing a dump could replace or remove must be part of a dump itself."""
-    with blame(root):
-        require(root.is_dir() or not root.exists(), "this is a file; give a folder name")
+    folder_destination(root)
     described = [path for name in (*NAMES, "dec.logits") for path in root.glob(f"{name.format('*')}.json")]
     values = [path for pattern in DUMPED_FILES for path in root.glob(pattern)]
     for path in described + values:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from refzoo.loaders.saving import check_target
 from refzoo.loaders.sources import Source
-from refzoo.loaders.user_paths import user_path
 from refzoo.ops.errors import RefzooError, require
 
 from ..loading import as_model
@@ -44,7 +43,7 @@ def calibrate(
     **load_options: Any,
 ) -> Figures:
     """Fits a temperature for each question type in `data`, and writes the model with them."""
-    check_target(user_path(output), quant, "decision")
+    check_target(output, quant, "decision")
     job = training_task(working_copy(as_model(model, **load_options)), question=question)
     temperatures = fit_temperatures(job, held_out(job, data))
     return Figures(output=str(job.model.save(output, quant)), temperatures=temperatures)

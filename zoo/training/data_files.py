@@ -123,7 +123,9 @@ def _table_row(cells: Sequence[str], names: Sequence[str], delimiter: str) -> di
         if cell:
             # Only the first column may have no name: pandas puts its row numbers there.
             is_expected = name or index == 0
-            require(is_expected, f"it has more cells than the header; put quotes around a text that holds {delimiter!r}")
+            require(
+                is_expected, f"it has more cells than the header; put quotes around a text that holds {delimiter!r}"
+            )
             row[name] = cell
     return row
 
