@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-import sys
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -59,9 +59,8 @@ def test_a_bad_path_gives_one_line(arguments, cli, tmp_path, monkeypatch):
         assert (run.status, run.out, run.err[:7], run.err.count("\n")) == (2, "", "error: ", 1), path
 
 
-def status_into(stream, monkeypatch, *arguments):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(sys, "stdout", stream)
+def status_into(stream, *arguments):
+    with redirect_stdout(stream), pytest.raises(SystemExit) as stop:
         main([str(argument) for argument in arguments])
     return stop.value.code
 
@@ -74,7 +73,8 @@ def closed_pipe():
 
 class FullDisk(io.StringIO):
     def flush(self):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if self.getvalue():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class Terminal(io.StringIO):
@@ -96,13 +96,13 @@ def test_a_closed_pipe_changes_no_status(monkeypatch, tmp_path):
         (2, "decide", DECISION, late_fault),
     ):
         pipe = closed_pipe()
-        assert status_into(pipe, monkeypatch, *arguments) == status
+        assert status_into(pipe, *arguments) == status
         assert pipe.closed  # Python would try to flush an open one at exit, and then exit with 120.
 
 
 @pytest.mark.parametrize("arguments", [("--help",), ("inspect", TEXT), ("generate", TEXT, "It")])
-def test_a_full_disk_gives_one_line(arguments, monkeypatch, capsys):
-    assert status_into(FullDisk(), monkeypatch, *arguments) == 2
+def test_a_full_disk_gives_one_line(arguments, capsys):
+    assert status_into(FullDisk(), *arguments) == 2
     assert capsys.readouterr().err == "error: standard output: No space left on device\n"
 
 
@@ -144,6 +144,6 @@ def test_a_model_s_text_is_inert_on_a_terminal_and_unchanged_in_a_pipe(arguments
     monkeypatch.setattr(refzoo.LanguageModel, "stream", lambda *_, **__: Stream(iter(events)))
     monkeypatch.setattr(refzoo.SpeechModel, "transcribe", lambda *_, **__: [Transcript(HOSTILE, [], [], "en", [])])
     terminal, pipe = Terminal(), io.StringIO()
-    assert [status_into(stream, monkeypatch, *arguments) for stream in (terminal, pipe)] == [0, 0]
+    assert [status_into(stream, *arguments) for stream in (terminal, pipe)] == [0, 0]
     assert terminal.getvalue() == r"a\x1b]0;title\x07\x1b[2J\r\x9b\x7f\u202eb" + "\n"
     assert pipe.getvalue() == HOSTILE + "\n"
