@@ -1,49 +1,92 @@
-"""Chat templates, rendered in Jinja's sandbox with the names and filters that transformers gives them."""
+"""Renders chat templates in a process of their own, which bounds their time, their memory and their output."""
 
-import json
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import atexit
+import marshal
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from refzoo.ops.errors import RefzooError
 
-
-class _GenerationBlock(Extension):
-    """{% generation %} marks the assistant's text for transformers' trainers, and prints what it holds."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+SCRIPT = Path(__file__).with_name("template_process.py")
+BASE_SECONDS = 1.5
+SECONDS_PER_MESSAGE = 0.002  # Some published templates look through the whole chat for each message.
+ADVICE = "check the messages, or set tokenizer.chat_template"
 
 
-def _fail(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class TemplateFailure(RefzooError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the chat template failed ({cause}); {ADVICE}")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML and sorts keys
+class _Renderer:
+    """Keeps one process for all templates, and starts another when a template has ended it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self._stop)
+
+    def ask(self, template: str, variables: dict[str, Any], seconds: float) -> tuple[bool, str]:
+        request = marshal.dumps((template, variables, seconds))
+        with self._lock:
+            try:
+                process = self._running()
+                assert process.stdin
+                assert process.stdout
+                process.stdin.write(request)
+                process.stdin.flush()
+                return marshal.load(process.stdout)
+            except BrokenPipeError:
+                self._stop()
+                return False, "the messages need more memory than the limit of 1 GiB"
+            except EOFError:
+                self._stop()
+                return False, f"it was still at work after the limit of {seconds:.1f} s"
+            except BaseException:  # After Ctrl-C, the reply that is still to come would answer the next request.
+                self._stop()
+                raise
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process and self._process.poll() is None:
+            return self._process
+        self._stop()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-P", SCRIPT],  # It finds Jinja on our own path, and runs no start-up file.
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(entry) for entry in sys.path if entry)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+            assert self._process.stdout
+            marshal.load(self._process.stdout)  # It says that it is ready.
+        except (OSError, EOFError, ValueError) as error:
+            raise RefzooError(f"{sys.executable} cannot run {SCRIPT} for the chat template ({error})") from None
+        return self._process
+
+    def _stop(self) -> None:
+        if self._process:
+            with suppress(BrokenPipeError), self._process:  # Leaving the block closes the pipes, and waits.
+                self._process.kill()
+        self._process = None
 
 
-@lru_cache(maxsize=8)
-def _compile(template: str) -> jinja2.Template:
-    extensions = [loopcontrols, _GenerationBlock]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {"raise_exception": _fail, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment.from_string(template)
+@cache
+def _renderer(process_id: int) -> _Renderer:
+    """A forked process must not share its parent's pipes, so each has a renderer of its own."""
+    return _Renderer()
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
-    try:
-        return _compile(template).render(variables)
-    except Exception as error:  # a template is a program, and can fail in any way
-        advice = "check the messages, or set tokenizer.chat_template"
-        raise RefzooError(f"the chat template failed ({type(error).__name__}: {error}); {advice}") from error
+    """The variables must be plain data: strings, numbers, lists and dicts."""
+    seconds = BASE_SECONDS + SECONDS_PER_MESSAGE * len(variables.get("messages", ()))
+    succeeded, text = _renderer(os.getpid()).ask(template, variables, seconds)
+    if not succeeded:
+        raise TemplateFailure(text)
+    return text

@@ -1,24 +1,34 @@
 """Text to token ids and back, and a tokenizer's files in a folder."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .chat_template import render
+from .chat_template import TemplateFailure, render
 from .folders import Folder
 from .json_files import write_json
 from .magic import refuse_failed_download
+from .messages import MARK, Message, chat_text, plain_messages, plain_options
 from .settings import Settings
+from .token_counts import has_more_tokens
 
-CHAT_ROLES = ("system", "user", "assistant", "tool")
 BORROW = "give one with load(…, tokenizer=SOURCE) or --tokenizer"
-Message = Mapping[str, Any]
+MAX_TOKENS_PER_CHARACTER = 6
+
+
+class GgufRecord(NamedTuple):
+    """What a tokenizer's GGUF said, so that saving it can say again what is still true."""
+
+    keys: dict[str, Any]  # All of the file's `tokenizer.*` keys.
+    end_ids: tuple[int, ...]  # As they were loaded.
+    implied_end_ids: tuple[int, ...]  # Those that llama.cpp's rules added to the list that refzoo wrote there.
 
 
 @dataclass(repr=False, eq=False)
@@ -29,6 +39,7 @@ class Tokenizer:
     end_ids: tuple[int, ...] = ()
     chat_template: str | None = None
     other_templates: dict[str, str] = field(default_factory=dict)  # by name, such as "tool_use"
+    gguf: GgufRecord | None = None
 
     def __repr__(self) -> str:
         return f"Tokenizer({len(self):,} tokens, {'with' if self.chat_template else 'no'} chat template)"
@@ -38,12 +49,32 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, the ids include what the checkpoint puts around a text, such as a BOS."""
-        require(isinstance(text, str), f"a text must be a string, not {reprlib.repr(text)}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RefzooError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+        _require_text(text)
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_framed(self, text: str) -> list[int]:
+        """As `encode`, but a text that a template has already given its BOS or its end token gets no second one."""
+        ids = self.encode(text, add_special_tokens=False)
+        before, after = framing(self.backend)
+        if ids[: len(before)] == before:
+            before = []
+        if self.is_ended(ids):
+            after = []
+        return before + ids + after
+
+    def is_ended(self, ids: Sequence[int]) -> bool:
+        """Whether the last token, white space aside, is an end token."""
+        for token in reversed(ids):
+            if token in self.end_ids:
+                return True
+            if self.decode([token], skip_special_tokens=False).strip():
+                return False
+        return False
+
+    def overflows(self, text: str, limit: int) -> bool:
+        """True if the text is sure to have over `limit` tokens. If not, it is short enough to encode and count."""
+        _require_text(text)
+        return has_more_tokens(self.backend, text, limit)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool | None = None) -> str:
         """Special tokens are shown, unless the tokenizer takes their text for ordinary text, as Cohere's does."""
@@ -55,61 +86,111 @@ class Tokenizer:
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each token as readable text. Neighbours that spell one character between them all show it, as "🦙 1/3"."""
-        tokens, texts, start = [int(token) for token in ids], [], 0
-        while start < len(tokens):
-            count = next((n for n in range(1, 7) if "\ufffd" not in self.decode(tokens[start : start + n], False)), 1)
-            text, name = (
-                self.decode(tokens[start : start + count], False),
-                self.backend.id_to_token(tokens[start]) or "",
-            )
-            alone = name.replace("▁", " ") if "▁" in name else text  # decoding drops a first token's space
-            texts += [alone] if count == 1 else [f"{text} {part + 1}/{count}" for part in range(count)]
-            start += count
+        tokens = [int(token) for token in ids]
+        texts: list[str] = []
+        while len(texts) < len(tokens):
+            texts += self._first_pieces(tokens[len(texts) : len(texts) + MAX_TOKENS_PER_CHARACTER])
         return texts
 
+    def _first_pieces(self, tokens: list[int]) -> list[str]:
+        """The first token's text, with that of the neighbours which complete its last character."""
+        alone = self.decode(tokens[:1], skip_special_tokens=False)
+        if "\ufffd" in alone:
+            for count in range(2, len(tokens) + 1):
+                text = self.decode(tokens[:count], skip_special_tokens=False)
+                if "\ufffd" not in text:
+                    return [f"{text} {part + 1}/{count}" for part in range(count)]
+        name = self.backend.id_to_token(tokens[0]) or ""
+        return [name.replace("▁", " ") if "▁" in name else alone]  # Decoding drops a first token's space.
+
     def token_id(self, piece: str) -> int:
-        if (token := self.backend.token_to_id(piece)) is None:
+        token = self.backend.token_to_id(piece)
+        if token is None:
             raise RefzooError(f"{self.origin}: the vocabulary has no {piece}")
         return token
+
+    def special_tokens(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    def template_for(self, tools: object = None) -> str:
+        """The template that a chat with these tools gets."""
+        template = self.chat_template
+        if tools is not None:
+            template = self.other_templates.get("tool_use", template)
+        if not template:
+            raise RefzooError(f"{self.origin}: there is no chat template; use plain generation")
+        return str(template)
 
     def chat_prompt(
         self,
         messages: Sequence[Message],
         add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        **options: Any,
+        continue_final_message: bool | str = False,
+        **options: object,
     ) -> str:
-        """The messages under the checkpoint's template. `options`, such as `enable_thinking`, go to the template."""
-        template = self.other_templates.get("tool_use" if options.get("tools") else "", self.chat_template)
-        if not template:
-            raise RefzooError(f"{self.origin}: there is no chat template; use plain generation")
-        require(isinstance(messages, list | tuple) and messages, "a chat needs a list with at least one message")
-        for message in messages:
-            whole = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-            whole = whole and (isinstance(message.get("content"), str) or "tool_calls" in message)
-            require(whole, f"a message needs a role and a content, both strings, not {reprlib.repr(message)}")
-        require(isinstance(options.get("tools") or [], list | tuple), "tools must be a list")
-        messages = [{**message, "content": message.get("content") or ""} for message in messages]
-        variables = {"tools": None, "documents": None, **self.named, **options, "messages": messages}
+        """The messages under the checkpoint's template. `options`, such as `enable_thinking`, go to the template.
+
+        `continue_final_message` can also name the field to continue, such as "reasoning_content".
+        """
+        template = self.template_for(options.get("tools"))
+        continued = None
+        if continue_final_message:
+            continued = continue_final_message if isinstance(continue_final_message, str) else "content"
+        chat = plain_messages(messages)
+        variables = plain_options({**self.named, **options})
+        variables["add_generation_prompt"] = bool(add_generation_prompt) and not continued
         with blame(self.origin):
-            prompt = render(
-                template, variables | {"add_generation_prompt": add_generation_prompt and not continue_final_message}
-            )
-        for message in messages:
-            kept = message["role"] in CHAT_ROLES or message["content"].strip() in prompt
-            require(
-                kept,
-                f"the chat template drops a message with the role {message['role']!r}; use {', '.join(CHAT_ROLES)}",
-            )
-        if not continue_final_message:
-            return prompt
-        last = messages[-1]["content"]
-        start = prompt.rfind(last.strip())
-        require(
-            last.strip() and start >= 0,
-            "the final message is empty, or the template changes it, so it cannot be continued",
-        )
-        return prompt[:start] + (last.lstrip() if prompt.startswith(last.lstrip(), start) else last.strip())
+            return chat_text(template, chat, variables, continued)
+
+    def end_at_turns(self) -> None:
+        """Adds the token with which the chat template ends a reply. A base model's settings often leave it out."""
+        if not self.chat_template:
+            return
+        question = {"role": "user", "content": "Hello"}
+        reply = {"role": "assistant", "content": MARK}
+        variables = plain_options(self.named) | {"add_generation_prompt": False}
+        # Some templates have no such token, and a reply ends with the one that opens the next turn.
+        for messages in ([question, reply], [question, reply, question]):
+            try:
+                prompt = render(self.chat_template, variables | {"messages": messages})
+            except TemplateFailure:
+                return  # The model still serves for plain text, and a chat will name the fault.
+            end = self._closing_token(prompt.partition(MARK)[2])
+            if end is not None:
+                self.end_ids = tuple(dict.fromkeys([*self.end_ids, end]))
+                return
+
+    def _closing_token(self, after_reply: str) -> int | None:
+        """Of the added tokens that follow at once, the first special one. Those before it are tags, as </answer>."""
+        added = self.backend.get_added_tokens_decoder()
+        start = after_reply.lstrip()[:1000].encode(errors="replace").decode()
+        ids = self.encode(start, add_special_tokens=False)
+        closing = list(takewhile(lambda token: token in added and added[token].content.strip(), ids))
+        if not closing:
+            return None
+        return next((token for token in closing if added[token].special), closing[-1])
+
+    def stated_end_ids(self) -> list[int]:
+        """The end tokens to save. Those that only a GGUF implied stay out, so that a round trip adds none."""
+        implied = self.gguf.implied_end_ids if self.gguf else ()
+        return [int(end) for end in self.end_ids if end not in implied]
+
+
+def _require_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise RefzooError(f"a text must be a string, not {reprlib.repr(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RefzooError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+
+
+def framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    encoded = backend.encode("a")
+    own = [index for index, sequence in enumerate(encoded.sequence_ids) if sequence is not None] or [0]
+    return encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]
 
 
 def parse_backend(document: bytes) -> tokenizers.Tokenizer:
@@ -117,16 +198,16 @@ def parse_backend(document: bytes) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_buffer(document)
     except (KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # the library raises bare exceptions, and panics
+    except BaseException as error:  # The library raises bare exceptions, and panics.
         raise RefzooError(f"not a tokenizer that can be read ({error}); {BORROW}") from None
-    backend.no_truncation()  # a trainer's setting, left in the file, would cut prompts silently
+    backend.no_truncation()  # A trainer's setting, left in the file, would cut prompts silently.
     backend.no_padding()
     return backend
 
 
 def read_tokenizer(folder: Folder) -> Tokenizer:
     require("tokenizer.json" in folder, f"{folder}: there is no tokenizer.json; {BORROW}")
-    folder.json("tokenizer.json")  # for the limits, and the messages about failed downloads
+    folder.json("tokenizer.json")  # This applies the limits, and names a failed download.
     with blame(folder.root / "tokenizer.json"):
         tokenizer = Tokenizer(parse_backend(folder.content("tokenizer.json")), str(folder))
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -144,6 +225,7 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
             ends += named if isinstance(named, list) else [named]
             require(all(end is None or type(end) is int for end in ends), "eos_token_id must be an id or a list of ids")
     tokenizer.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None and end >= 0))
+    tokenizer.end_at_turns()
     return tokenizer
 
 
@@ -156,30 +238,41 @@ def _template(folder: Folder, name: str) -> str:
 
 
 def _apply(settings: Settings, tokenizer: Tokenizer) -> None:
-    backend, added = tokenizer.backend, settings.section("added_tokens_decoder")
+    backend = tokenizer.backend
+    _add_tokens(settings.section("added_tokens_decoder"), backend)
+    for role, value in settings.values.items():
+        if role.endswith("_token") and isinstance(value, str):
+            tokenizer.named[role] = value
+        elif role.endswith("_token") and isinstance(value, dict):
+            tokenizer.named[role] = settings.section(role).get("content", str)
+
+    is_sentencepiece = isinstance(backend.model, tokenizers.models.BPE) and backend.model.byte_fallback
+    if is_sentencepiece and settings.get("tokenizer_class", str, "").startswith("LlamaTokenizer"):
+        # transformers rebuilds this class from these two keys, whatever tokenizer.json says of spaces.
+        scheme = "always" if settings.get("legacy", bool, False) else "first"
+        if not settings.get("add_prefix_space", bool, True):
+            scheme = "never"
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
+    backend.encode_special_tokens = settings.get("split_special_tokens", bool, False)
+
+    templates = settings.raw("chat_template", [])
+    if not isinstance(templates, list):
+        templates = [{"template": templates}]
+    for entry in map(Settings, templates):
+        tokenizer.other_templates[entry.get("name", str, "default")] = entry.get("template", str)
+    tokenizer.chat_template = tokenizer.other_templates.pop("default", None)
+
+
+def _add_tokens(added: Settings, backend: tokenizers.Tokenizer) -> None:
+    """Adds those that tokenizer.json lacks, in the order of their ids."""
     for key in sorted(added.values, key=lambda key: (len(key), key)):
         entry = added.section(key)
-        if backend.token_to_id(text := entry.get("content", str)) is None:
+        text = entry.get("content", str)
+        if backend.token_to_id(text) is None:
             flags = {flag: entry.get(flag, bool, False) for flag in ("lstrip", "rstrip", "normalized", "special")}
             backend.add_tokens([tokenizers.AddedToken(text, **flags)])
             require(str(backend.token_to_id(text)) == key, f"the added token {text} cannot have the id {key}")
-    for role in (
-        key for key, value in settings.values.items() if key.endswith("_token") and isinstance(value, str | dict)
-    ):
-        plain = isinstance(settings.raw(role), str)
-        tokenizer.named[role] = settings.get(role, str) if plain else settings.section(role).get("content", str)
-    if settings.get("tokenizer_class", str, "").startswith("LlamaTokenizer") and getattr(
-        backend.model, "byte_fallback", False
-    ):
-        # transformers rebuilds this class from these two keys, whatever tokenizer.json says of spaces.
-        scheme = "always" if settings.get("legacy", bool, False) else "first"
-        scheme = scheme if settings.get("add_prefix_space", bool, True) else "never"
-        backend.normalizer, backend.pre_tokenizer = None, tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
-    backend.encode_special_tokens = settings.get("split_special_tokens", bool, False)
-    templates = settings.raw("chat_template", [])
-    for entry in map(Settings, templates if isinstance(templates, list) else [{"template": templates}]):
-        tokenizer.other_templates[entry.get("name", str, "default")] = entry.get("template", str)
-    tokenizer.chat_template = tokenizer.other_templates.pop("default", None)
 
 
 def write_tokenizer(tokenizer: Tokenizer, root: Path) -> None:
@@ -204,5 +297,5 @@ def token_id_settings(tokenizer: Tokenizer) -> dict[str, Any]:
         f"{role}_id": tokenizer.backend.token_to_id(tokenizer.named.get(role, ""))
         for role in ("bos_token", "pad_token")
     }
-    ends = list(tokenizer.end_ids)
+    ends = tokenizer.stated_end_ids()
     return ids | {"eos_token_id": ends[0] if len(ends) == 1 else ends or None}

@@ -13,7 +13,7 @@ from .branches import option_logits
 from .display import BLUE, GREY, RED, Report, bar, chip, heading, join, note, shorten, table
 from .hooks import explain_non_finite
 from .model import Model
-from .questions import Question, Request, Row, check_length, error_answer, parse_question, parse_request
+from .questions import Question, Request, Row, error_answer, overflow, parse_question, parse_request
 
 WINDOW = 32  # requests that are tokenized and sorted into batches together
 
@@ -69,11 +69,12 @@ class DecisionModel(Model):
 
     def rows(self, state: Any = None, questions: Any = None) -> dict[str, Row]:
         """Each question's `ids`, `option_rows` and `query_row`. Here a bad question raises."""
-        request, rows = parse_request({"state": state, "questions": questions}), {}
+        request = parse_request({"state": state, "questions": questions})
+        rows = {}
         for key, given in request.questions.items():
             with blame(f"question {key!r}"):
                 question = parse_question(given, self.config.max_options)
-                rows[key] = check_length(question.row(request.state, self.tokenizer), self.config)
+                rows[key] = question.checked_row(request.state, self.tokenizer, self.config)
         return rows
 
     def _respond(self, requests: Sequence[Request]) -> list[Response]:
@@ -90,22 +91,29 @@ class DecisionModel(Model):
 
     def _prepare(self, request: Request) -> tuple[dict[str, Any], dict[str, tuple[Question, Row]]]:
         """The answers so far, which are the errors, in the request's order; and the questions that can run."""
-        answers, asked = dict.fromkeys(request.questions), {}
+        answers = dict.fromkeys(request.questions)
+        asked = {}
+        state_overflows = self.tokenizer.overflows(request.state, self.config.max_input_tokens)
         for key, given in request.questions.items():
-            code = "invalid_question"
             try:
                 question = parse_question(given, self.config.max_options)
-                row, code = question.row(request.state, self.tokenizer), "max_length_exceeded"
-                asked[key] = question, check_length(row, self.config)
             except RefzooError as error:
-                answers[key] = error_answer(given, code, error)
+                answers[key] = error_answer(given, "invalid_question", error)
+                continue
+            try:
+                if state_overflows:
+                    raise overflow(self.config)
+                asked[key] = question, question.checked_row(request.state, self.tokenizer, self.config)
+            except RefzooError as error:
+                answers[key] = error_answer(given, "max_length_exceeded", error)
         return answers, asked
 
     def _answer(self, question: Question, row: Row, logits: Tensor) -> dict[str, Any]:
         def alone() -> Tensor:
             return option_logits(self.module, [[row]])[0][0]
 
-        # A mask does not stop a NaN, so the fault may be another branch's.
-        if not logits.isfinite().all() and not (logits := alone()).isfinite().all():
+        if not logits.isfinite().all():
+            logits = alone()  # A mask does not stop a NaN, so the fault may be another branch's.
+        if not logits.isfinite().all():
             return error_answer({"type": question.type}, "invalid_model_output", explain_non_finite(self.module, alone))
         return question.answer(question.probabilities(logits, self.config))

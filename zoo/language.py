@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from refzoo.loaders.messages import Message, is_message, plain_messages
 from refzoo.loaders.progress import progress
-from refzoo.loaders.tokenizer import Message
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .batching import pad_right
@@ -22,6 +23,8 @@ from .text_stream import TextStream
 
 Prompt = str | Sequence[int] | Tensor
 Chat = str | Sequence[Message]
+# A template need not mention these options, or `chat_prompt` itself warns if it does not.
+CHAT_OPTIONS = ("system", "add_generation_prompt", "continue_final_message", "tools", "documents")
 GREEDY_THINKING = (
     "Qwen advises against greedy decoding while the model thinks, as it tends to repeat itself. Turn thinking off "
     "(enable_thinking=False, --no-thinking), or sample with temperature 0.6, top-k 20 and top-p 0.95"
@@ -62,20 +65,17 @@ class Options:
     def __post_init__(self) -> None:
         require_count("max_new_tokens", self.max_new_tokens, least=0)
         require_count("batch_size", self.batch_size)
-        require(
-            all(isinstance(stop, str) and stop for stop in self.stops), "a stop string must be a text, and not empty"
-        )
+        texts = all(isinstance(stop, str) and stop for stop in self.stops)
+        require(texts, "a stop string must be a text, and not empty")
         self.sampling()
 
     @property
-    def stops(self) -> list[Any]:
-        return (
-            [self.stop]
-            if isinstance(self.stop, str)
-            else list(self.stop)
-            if isinstance(self.stop, Iterable)
-            else [self.stop] * (self.stop is not None)
-        )
+    def stops(self) -> list[str]:
+        if self.stop is None:
+            return []
+        if isinstance(self.stop, str) or not isinstance(self.stop, Iterable):
+            return [self.stop]
+        return list(self.stop)
 
     def sampling(self) -> Sampling | None:
         if self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None, None, None):
@@ -88,7 +88,16 @@ def split_options(given: Mapping[str, Any], templated: bool) -> tuple[Options, d
     names = [option.name for option in fields(Options)]
     rest = {name: value for name, value in given.items() if name not in names}
     require(templated or not rest, f"unknown option {', '.join(rest)}; the options are {', '.join(names)}")
-    return Options(**{name: given[name] for name in names if name in given}), rest
+    return Options(**{name: _without_numpy(given[name]) for name in names if name in given}), rest
+
+
+def _without_numpy(value: Any) -> Any:
+    """A NumPy or torch number or array as Python's own. A narrow integer would overflow in the loop's sums."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value
+
+
+def _is_messages(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
 
 
 class Stream:
@@ -102,9 +111,11 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        while not isinstance(event := next(self._events), str):
+        for event in self._events:
+            if isinstance(event, str):
+                return event
             self.generation = event
-        return event
+        raise StopIteration
 
 
 class LanguageModel(Model):
@@ -115,7 +126,7 @@ class LanguageModel(Model):
     def generate(self, prompt: Any, max_new_tokens: int = Options.max_new_tokens, **options: Any) -> Any:
         """Continues a text or a list of ids. A list of prompts gives a list. `Options` lists the options."""
         chosen, _ = split_options(options | {"max_new_tokens": max_new_tokens}, templated=False)
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        prompt = _without_numpy(prompt)
         if not isinstance(prompt, list | tuple) or (prompt and isinstance(prompt[0], Integral)):
             return self._generate([self.prompt_ids(prompt, room=1)], chosen)[0]
         prompts = []
@@ -130,7 +141,7 @@ class LanguageModel(Model):
         It takes `system`, the options of `generate`, and any of the template's, such as `enable_thinking`.
         """
         chosen, template = split_options(options | {"max_new_tokens": max_new_tokens}, templated=True)
-        many = isinstance(messages, list | tuple) and bool(messages) and not isinstance(messages[0], Mapping)
+        many = isinstance(messages, list | tuple) and bool(messages) and not _is_messages(messages)
         prompts = [self._chat_ids(chat, chosen, template) for chat in (messages if many else [messages])]
         generations = self._generate(prompts, chosen)
         return generations if many else generations[0]
@@ -139,7 +150,7 @@ class LanguageModel(Model):
         self, prompt: Any, max_new_tokens: int = Options.max_new_tokens, chat: bool = False, **options: Any
     ) -> Stream:
         """Yields text as it comes, in whole characters. With `chat`, or given messages, it is like `chat`."""
-        chat = chat or (isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping))
+        chat = chat or _is_messages(prompt)
         chosen, template = split_options(options | {"max_new_tokens": max_new_tokens}, templated=chat)
         ids = self._chat_ids(prompt, chosen, template) if chat else self.prompt_ids(prompt, room=1)
         return Stream(self._run([ids], chosen))
@@ -158,36 +169,54 @@ class LanguageModel(Model):
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         if system is not None and isinstance(messages, list | tuple):
-            twice = any(isinstance(message, Mapping) and message.get("role") == "system" for message in messages[:1])
+            twice = bool(messages) and plain_messages(messages[:1])[0]["role"] == "system"
             require(not twice, "the messages already start with a system prompt; leave out `system`")
             messages = [{"role": "system", "content": system}, *messages]
-        return self.tokenizer.encode(self.tokenizer.chat_prompt(messages, **template_options), add_special_tokens=False)
+        text = self.tokenizer.chat_prompt(messages, **template_options)
+        self.refuse_overflow(text)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _chat_ids(self, messages: Chat, options: Options, template_options: dict[str, Any]) -> list[int]:
-        ids, template = self.chat_ids(messages, **template_options), self.tokenizer.chat_template or ""
-        for name in template_options.keys() - {"system", "add_generation_prompt", "continue_final_message", "tools"}:
-            if name not in template:
+        ids = self.chat_ids(messages, **template_options)
+        template = self.tokenizer.template_for(template_options.get("tools"))
+        for name in template_options:
+            if name not in CHAT_OPTIONS and name not in template:
                 warnings.warn(f"the chat template has no option {name}, so it changes nothing", stacklevel=3)
-        thinks = "enable_thinking" in template and template_options.get("enable_thinking") is not False
-        if thinks and not options.sampling():
+        thinking_is_off = _without_numpy(template_options.get("enable_thinking")) is False
+        if "enable_thinking" in template and not thinking_is_off and not options.sampling():
             warnings.warn(GREEDY_THINKING, stacklevel=3)
         return self.prompt_ids(ids, room=1)
 
     def prompt_ids(self, prompt: Any, room: int = 0) -> list[int]:
         """A text's ids, or the given ones, checked to fit the context with `room` to spare."""
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        listed = isinstance(ids, list | tuple) and all(isinstance(token, Integral) for token in ids)
-        require(listed, "a prompt is a text or a flat list of token ids; for messages, use chat")
+        if isinstance(prompt, str):
+            self.refuse_overflow(prompt)
+            ids = self.tokenizer.encode_framed(prompt)
+        else:
+            ids = _without_numpy(prompt)
+        wrong_kind = "a prompt is a text or a flat list of token ids; for messages, use chat"
+        require(isinstance(ids, list | tuple), wrong_kind)
         require(ids, "the prompt is empty; the model needs at least one token to continue")
-        context, vocabulary = self.config.context, self.config.vocab_size
-        require(min(ids) >= 0 and max(ids) < vocabulary, f"the prompt has a token id outside 0 to {vocabulary - 1}")
-        cause = f"the prompt has {len(ids):,} tokens, and the model's context (max_position_embeddings) is {context:,}"
-        require(len(ids) + room <= context, f"{cause}{', new tokens included' * room}; shorten it")
+        if len(ids) + room > self.config.context:
+            raise self._too_long(f"{len(ids):,}", room)
+        require(all(isinstance(token, Integral) for token in ids), wrong_kind)
+        last_id = self.config.vocab_size - 1
+        require(min(ids) >= 0 and max(ids) <= last_id, f"the prompt has a token id outside 0 to {last_id}")
         return [int(token) for token in ids]
 
+    def refuse_overflow(self, text: str) -> None:
+        """Refuses a text that is far past the context, before all of it is tokenized."""
+        if self.tokenizer.overflows(text, self.config.context):
+            raise self._too_long(f"over {self.config.context:,}")
+
+    def _too_long(self, tokens: str, room: int = 0) -> RefzooError:
+        limit = f"the model's context (max_position_embeddings) is {self.config.context:,}"
+        if room:
+            limit += ", new tokens included"
+        return RefzooError(f"the prompt has {tokens} tokens, and {limit}; shorten it")
+
     def _generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # like lengths pad least
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # Like lengths pad least.
         done: dict[int, Generation] = {}
         with progress("Generating", "prompts", total=len(order)) as bar:
             for start in range(0, len(order), options.batch_size):
@@ -199,25 +228,27 @@ class LanguageModel(Model):
 
     def _run(self, prompts: list[list[int]], options: Options) -> Iterator[str | Generation]:
         """Decodes one batch. Yields the first row's text as it comes, and then every row's result."""
-        rows, texts = (
-            [Decoded() for _ in prompts],
-            [TextStream(self.tokenizer, options.stops, prompt) for prompt in prompts],
-        )
+        rows = [Decoded() for _ in prompts]
+        texts = [TextStream(self.tokenizer, options.stops, prompt) for prompt in prompts]
         limits = [min(options.max_new_tokens, self.config.context - len(prompt)) for prompt in prompts]
         step = self._step([len(prompt) for prompt in prompts], max(limits))
         padded = pad_right(prompts, device=self.device)
         try:
             for index in token_stream(step, padded, rows, limits, self.tokenizer.end_ids, options.sampling()):
-                row, text = rows[index], texts[index]
-                if row.stop_reason != "end_token":
+                row = rows[index]
+                text = texts[index]
+                if row.stop_reason == "end_token":
+                    text.finish(end_token=row.token_ids[-1])
+                else:
                     text.push(row.token_ids[-1])
-                if row.stop_reason or text.stopped:
-                    text.finish()
+                    if row.stop_reason or text.stopped:
+                        text.finish()
                 if text.stopped:
                     row.stop_reason = "stop_string"
                 elif row.stop_reason == "max_new_tokens" and limits[index] < options.max_new_tokens:
                     row.stop_reason = "context"
-                if index == 0 and (piece := text.take()):
+                piece = text.take() if index == 0 else ""
+                if piece:
                     yield piece
         except NonFiniteLogits as error:
             ids = torch.tensor([prompts[error.row] + error.token_ids], device=self.device)

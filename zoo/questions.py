@@ -44,20 +44,34 @@ class Question:
     instructions: str
     options: dict[str, Any]  # key to description, in prompt order
 
+    def pieces(self, state: str) -> list[str]:
+        """The prompt: its prefix, each option, and its suffix."""
+        prefix = PREFIX.format(state=state, type=self.type, instructions=self.instructions)
+        options = [canonical({"key": key, "description": description}) for key, description in self.options.items()]
+        return [prefix, *(OPTION.format(option=option) for option in options), SUFFIX]
+
     def row(self, state: str, tokenizer: Tokenizer) -> Row:
         """Each piece is tokenized alone: in one string, its last character would merge with the next newline."""
-        ids = tokenizer.encode(PREFIX.format(state=state, type=self.type, instructions=self.instructions), False)
+        ids, *options, suffix = (tokenizer.encode(piece, add_special_tokens=False) for piece in self.pieces(state))
         option_rows = []
-        for key, description in self.options.items():
-            ids += tokenizer.encode(OPTION.format(option=canonical({"key": key, "description": description})), False)
+        for option in options:
+            ids += option
             option_rows.append(len(ids) - 1)
-        return Row(ids + tokenizer.encode(SUFFIX, False), option_rows)
+        return Row(ids + suffix, option_rows)
+
+    def checked_row(self, state: str, tokenizer: Tokenizer, config: Decision2Config) -> Row:
+        """The row, if it fits. One that is far too long is refused before all of it is tokenized."""
+        if tokenizer.overflows("".join(self.pieces(state)), config.max_input_tokens):
+            raise overflow(config)
+        return check_length(self.row(state, tokenizer), config)
 
     def biased(self, logits: Tensor, config: Decision2Config) -> Tensor:
         """The logits in float64, with a score's bias. Training rows may list the levels in any order."""
         offsets = config.score_bias.get(len(self.options)) if self.type == "score" else None
         logits = logits.to("cpu", torch.float64)
-        return logits + logits.new_tensor([offsets[int(key)] for key in self.options]) if offsets else logits
+        if not offsets:
+            return logits
+        return logits + logits.new_tensor([offsets[int(key)] for key in self.options])
 
     def probabilities(self, logits: Tensor, config: Decision2Config) -> dict[str, float]:
         scaled = self.biased(logits, config) / config.temperatures.get(self.type, 1.0)
@@ -98,8 +112,10 @@ def payload_text(value: Any, what: str = "a description") -> str:
 def _check_keys(value: Any) -> None:
     if isinstance(value, dict):
         require(all(isinstance(key, str) for key in value), "an object's keys must be strings")
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        _check_keys(item)
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_keys(item)
 
 
 def _show(value: Any) -> str:
@@ -108,7 +124,8 @@ def _show(value: Any) -> str:
 
 def parse_request(request: Any) -> Request:
     require(isinstance(request, Mapping), f"a request must be an object with state and questions, not {_show(request)}")
-    state, questions = payload_text(request.get("state"), "state"), request.get("questions")
+    state = payload_text(request.get("state"), "state")
+    questions = request.get("questions")
     require(
         isinstance(questions, Mapping) and questions, f"questions must be a non-empty object, not {_show(questions)}"
     )
@@ -118,7 +135,8 @@ def parse_request(request: Any) -> Request:
 
 def parse_question(question: Any, max_options: int = 255) -> Question:
     require(isinstance(question, Mapping), f"a question must be an object, not {_show(question)}")
-    kind, criteria = question.get("type"), question.get("criteria")
+    kind = question.get("type")
+    criteria = question.get("criteria")
     require(isinstance(kind, str) and kind in QUESTION_TYPES, f"type must be choice, noul or score, not {_show(kind)}")
     instructions = payload_text(question.get("instructions"), "instructions")
     require(instructions, "instructions must not be empty")
@@ -149,6 +167,11 @@ def check_length(row: Row, config: Decision2Config) -> Row:
     return row
 
 
+def overflow(config: Decision2Config) -> RefzooError:
+    limit = config.max_input_tokens
+    return RefzooError(f"the question's row has over {limit:,} tokens, and max_input_tokens is {limit:,}")
+
+
 def error_answer(question: Any, code: str, message: object) -> dict[str, Any]:
     return {
         "type": question.get("type") if isinstance(question, Mapping) else None,
@@ -159,6 +182,8 @@ def error_answer(question: Any, code: str, message: object) -> dict[str, Any]:
 
 def shared_length(rows: Sequence[Row]) -> int:
     """The tokens that all rows start with, short of the first one that the head reads."""
-    first, last = min(row.ids for row in rows), max(row.ids for row in rows)
+    # What the first and the last in sorted order share, all share.
+    first = min(row.ids for row in rows)
+    last = max(row.ids for row in rows)
     limit = min(row.option_rows[0] for row in rows)
     return next((index for index in range(limit) if first[index] != last[index]), limit)

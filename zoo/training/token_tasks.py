@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from refzoo.loaders.messages import CHAT_ROLES, Message, content_text
 from refzoo.loaders.progress import progress
-from refzoo.loaders.tokenizer import CHAT_ROLES
 from refzoo.ops.errors import require
 
 from ..audio import chunks, read_audio
@@ -47,6 +47,11 @@ class TokenExample:
         return self.ids, self.labels
 
 
+class LabelledIds(NamedTuple):
+    ids: list[int]
+    labels: list[int]
+
+
 class TokenTask(Task):
     def batch(self, examples: Sequence[Any]) -> Batch:
         ids = pad_right([example.ids for example in examples], 0, self.model.device)
@@ -57,16 +62,19 @@ class TokenTask(Task):
         return {}
 
     def loss(self, module: Any, batch: Batch) -> Tensor:
-        ids, labels = batch["ids"], batch["labels"]
-        start = int((labels[:, 1:] != IGNORED).any(0).int().argmax())  # a prompt that no row scores needs no logits
+        ids = batch["ids"]
+        labels = batch["labels"]
+        start = int((labels[:, 1:] != IGNORED).any(0).int().argmax())  # A prompt that no row scores needs no logits.
         keep = torch.arange(start, ids.shape[1], device=ids.device).expand(len(ids), -1)
         return next_token_loss(module(ids, keep=keep, **self.bound(module, batch)), labels[:, start:])
 
     @torch.no_grad()
     def scored(self, example: TokenExample) -> Iterator[tuple[Tensor, Tensor]]:
         """Log-probabilities [n, V] and their labels [n], a piece at a time."""
-        module, batch = self.model.module, self.batch([example])
-        cache, bound = module.new_cache(1, len(example.ids)), self.bound(module, batch)
+        module = self.model.module
+        batch = self.batch([example])
+        cache = module.new_cache(1, len(example.ids))
+        bound = self.bound(module, batch)
         for ids, labels in zip(batch["ids"][:, :-1].split(PIECE, 1), batch["labels"][0, 1:].split(PIECE), strict=True):
             keep = (labels != IGNORED).nonzero().T
             logits = module(ids, cache=cache, keep=keep, **bound)[0]
@@ -74,7 +82,8 @@ class TokenTask(Task):
             yield logits.float().log_softmax(-1), labels[keep[0]]
 
     def change(self, example: TokenExample, index: int, before: int, after: int) -> dict[str, Any]:
-        (was,), (now,) = (self.model.tokenizer.pieces([token]) for token in (before, after))
+        (was,) = self.model.tokenizer.pieces([before])
+        (now,) = self.model.tokenizer.pieces([after])
         return {"place": f"{example.place}, scored token {index}", "before": was, "after": now}
 
     def probabilities(self, example: TokenExample) -> Tensor:
@@ -89,56 +98,83 @@ class TextTask(TokenTask):
                 "this is a decision row; to train a head for it, add --task decision",
             )
             require(("text" in row) != ("messages" in row), "a row needs either text or messages")
-            for ids, labels in self._chat(row) if "messages" in row else [self._plain(row["text"], purpose)]:
+            sequences = self._chat(row) if "messages" in row else [self._plain(row["text"], purpose)]
+            for ids, labels in sequences:
                 yield TokenExample(place, self.model.prompt_ids(ids), labels)
 
         return read_rows(data, ("text",)).parse(examples)
 
-    def _plain(self, text: Any, purpose: str) -> tuple[list[int], list[int]]:
-        """Training adds the end token, so that the model learns where a text stops."""
+    def _plain(self, text: str, purpose: str) -> LabelledIds:
+        """Training adds the end token where there is none, so that the model learns where a text stops."""
         require(isinstance(text, str) and text.strip(), "text must be a string that is not empty")
-        ids, ends = self.model.tokenizer.encode(text), self.model.tokenizer.end_ids
-        ids += ends[:1] if purpose == "train" and ids[-1] not in ends else []
+        tokenizer = self.model.tokenizer
+        self.model.refuse_overflow(text)
+        ids = tokenizer.encode_framed(text)
+        if purpose == "train" and not tokenizer.is_ended(ids):
+            ids += tokenizer.end_ids[:1]
         require(len(ids) > 1, "the text is one token, which leaves nothing to predict")
-        return ids, ids
+        return LabelledIds(ids, ids)
 
-    def _chat(self, row: Mapping[str, Any]) -> list[tuple[list[int], list[int]]]:
+    def _chat(self, row: Mapping[str, Any]) -> list[LabelledIds]:
         """Each reply follows the prompt that `chat` would give. Turns share a sequence if the template lets them."""
-        tokenizer, options = self.model.tokenizer, {key: row[key] for key in ("tools", "enable_thinking") if key in row}
-        listed = isinstance(row["messages"], list) and all(isinstance(message, Mapping) for message in row["messages"])
-        require(listed, "messages must be a list of objects")
-        messages = [{**message, "role": str(message.get("role")).strip().lower()} for message in row["messages"]]
-        for message in messages:
-            require(
-                message["role"] in CHAT_ROLES, f"the role {message['role']!r} is not one of {', '.join(CHAT_ROLES)}"
-            )
-        tokenizer.chat_prompt(messages, **options)  # checks their contents
+        tokenizer = self.model.tokenizer
+        messages = _messages(row)
+        options = {key: row[key] for key in ("tools", "documents", "enable_thinking") if key in row}
+        tokenizer.chat_prompt(messages, **options)  # This checks their contents.
         require(tokenizer.end_ids, "the checkpoint names no end token, so a reply cannot be ended")
-        sequences: list[tuple[list[int], list[int]]] = []
-        for turn in (
+        turns = [
             index
             for index, message in enumerate(messages)
-            if index and message["role"] == "assistant" and message.get("weight") != 0
-        ):
-            prompt = tokenizer.chat_prompt(messages[:turn], **options)
-            whole = tokenizer.chat_prompt(messages[: turn + 1], add_generation_prompt=False, **options)
-            given = tokenizer.encode(prompt, False)
-            reply = tokenizer.encode(
-                whole.removeprefix(prompt) if whole.startswith(prompt) else messages[turn].get("content"), False
-            )
-            ends = [index for index, token in enumerate(reply) if token in tokenizer.end_ids]
-            reply = reply[: ends[-1] + 1] if ends else [*reply, tokenizer.end_ids[0]]
-            goes_on = sequences and given[: len(sequences[-1][0])] == sequences[-1][0]
-            labels = sequences.pop()[1] if goes_on else []
-            sequences.append((given + reply, labels + [IGNORED] * (len(given) - len(labels)) + reply))
-        require(sequences, "no message has the role assistant and follows another, so there is nothing to train on")
+            if index > 0 and message["role"] == "assistant" and message.get("weight") != 0
+        ]
+        require(turns, "no message has the role assistant and follows another, so there is nothing to train on")
+
+        # The last turn is the longest, so a chat that is too long is refused at once.
+        exchanges = [self._exchange(messages[: turn + 1], options) for turn in reversed(turns)]
+        sequences: list[LabelledIds] = []
+        for given, reply in reversed(exchanges):
+            labels = []
+            if sequences and given[: len(sequences[-1].ids)] == sequences[-1].ids:
+                labels = sequences.pop().labels
+            unscored = [IGNORED] * (len(given) - len(labels))
+            sequences.append(LabelledIds(given + reply, labels + unscored + reply))
         return sequences
+
+    def _exchange(self, messages: Sequence[Message], options: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        """The ids of the prompt for the final message, and those of that message up to its end token."""
+        tokenizer = self.model.tokenizer
+        prompt = tokenizer.chat_prompt(messages[:-1], **options)
+        whole = tokenizer.chat_prompt(messages, add_generation_prompt=False, **options)
+        if whole.startswith(prompt):
+            text = whole.removeprefix(prompt)
+        else:
+            content = messages[-1].get("content")
+            require(content is not None, "a reply has no content, and the chat template does not show where it starts")
+            text = content_text(content)
+        self.model.refuse_overflow(prompt + text)
+        given = tokenizer.encode(prompt, add_special_tokens=False)
+        reply = tokenizer.encode(text, add_special_tokens=False)
+        ends = [index for index, token in enumerate(reply) if token in tokenizer.end_ids]
+        reply = reply[: ends[-1] + 1] if ends else [*reply, tokenizer.end_ids[0]]
+        self.model.prompt_ids(given + reply)  # This checks that they fit.
+        return given, reply
 
     def measure(self, examples: Sequence[TokenExample]) -> dict[str, Any]:
         pieces = (piece for example in progress("Scoring", "rows", examples) for piece in self.scored(example))
         tokens = sum(example.weight for example in examples)
         loss = -sum(float(log_p.gather(1, labels[:, None]).double().sum()) for log_p, labels in pieces) / tokens
         return {"perplexity": math.exp(loss) if loss < 700 else math.inf, "loss": loss, "tokens": tokens}
+
+
+def _messages(row: Mapping[str, Any]) -> list[Message]:
+    listed = isinstance(row["messages"], list) and all(isinstance(message, Mapping) for message in row["messages"])
+    require(listed, "messages must be a list of objects")
+    messages: list[Message] = []
+    for message in row["messages"]:
+        role = str(message.get("role")).strip().lower()
+        require(role in CHAT_ROLES, f"the role {role!r} is not one of {', '.join(CHAT_ROLES)}")
+        messages.append({**message, "role": role})
+    return messages
 
 
 @dataclass(frozen=True)
@@ -163,10 +199,13 @@ class SpeechTask(TokenTask):
     frozen = ("*.conv.norm", "*.pos_emb")
 
     def read(self, data: Data, purpose: str = "train") -> list[SpeechExample]:
-        rows, model = read_rows(data, ("audio", "text")), self.model
+        rows = read_rows(data, ("audio", "text"))
+        model = self.model
 
         def examples(row: Mapping[str, Any], place: str) -> Iterator[SpeechExample]:
-            audio, text, punctuation = row.get("audio"), row.get("text"), boolean(row.get("punctuation", True))
+            audio = row.get("audio")
+            text = row.get("text")
+            punctuation = boolean(row.get("punctuation", True))
             require(audio is not None and isinstance(text, str), "a row needs audio and text")
             require(punctuation is not None, f"punctuation must be true or false, not {row.get('punctuation')!r}")
             audio = rows.folder / os.path.expanduser(audio) if isinstance(audio, str | os.PathLike) else audio
@@ -175,11 +214,9 @@ class SpeechTask(TokenTask):
                 *((len(part), zlib.crc32(part.tobytes())) for _, part in chunks(audio)), strict=True
             )
             prompt = model.prompt_ids(language, punctuation)
-            reply = [*model.tokenizer.encode(row["text"].strip(), False), model.end_ids[0]]
             if purpose != "evaluate":
-                room = model.config.max_position_embeddings - len(prompt)
                 require(len(lengths) == 1, "the clip is over 35 s; cut it, with its text, into shorter ones")
-                require(len(reply) <= room, f"the text has {len(reply)} tokens, and the decoder has room for {room}")
+            reply = self._reply(row["text"].strip(), len(prompt), purpose)
             labels = [IGNORED] * len(prompt) + reply
             yield SpeechExample(
                 place,
@@ -194,6 +231,18 @@ class SpeechTask(TokenTask):
             )
 
         return rows.parse(examples)
+
+    def _reply(self, text: str, prompt_length: int, purpose: str) -> list[int]:
+        """Evaluation compares words, so there a text may be longer than the decoder's context."""
+        tokenizer = self.model.tokenizer
+        room = self.model.config.max_position_embeddings - prompt_length
+        if tokenizer.overflows(text, room):
+            require(purpose == "evaluate", f"the text has over {room} tokens, and the decoder has room for {room}")
+            return [self.model.end_ids[0]]
+        reply = [*tokenizer.encode(text, add_special_tokens=False), self.model.end_ids[0]]
+        if purpose != "evaluate":
+            require(len(reply) <= room, f"the text has {len(reply)} tokens, and the decoder has room for {room}")
+        return reply
 
     def batch(self, examples: Sequence[SpeechExample]) -> Batch:
         samples, lengths = pad_clips([read_audio(example.audio) for example in examples], self.model.device)
