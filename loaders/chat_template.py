@@ -14,7 +14,8 @@ from typing import Any
 from refzoo.ops.errors import RefzooError
 
 SCRIPT = Path(__file__).with_name("template_process.py")
-BASE_SECONDS = 1.5
+BASE_SECONDS = 1.0
+MAX_SECONDS = 30.0
 SECONDS_PER_MESSAGE = 0.002  # Some published templates look through the whole chat for each message.
 ADVICE = "check the messages, or set tokenizer.chat_template"
 
@@ -86,7 +87,7 @@ def _renderer(process_id: int) -> _Renderer:
 def render(template: str, variables: dict[str, Any]) -> str:
     """The variables must be plain data: strings, numbers, lists and dicts."""
     seconds = BASE_SECONDS + SECONDS_PER_MESSAGE * len(variables.get("messages", ()))
-    succeeded, text = _renderer(os.getpid()).ask(template, variables, seconds)
+    succeeded, text = _renderer(os.getpid()).ask(template, variables, min(seconds, MAX_SECONDS))
     if not succeeded:
         raise TemplateFailure(text)
     return text

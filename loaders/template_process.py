@@ -59,6 +59,7 @@ def _to_json(
 def _compile(template: str) -> jinja2.Template:
     extensions = [loopcontrols, _GenerationBlock]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.intercepted_binops = frozenset("*")  # Jinja would else write a constant product out as source code.
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _fail, "strftime_now": _now}
     return environment.from_string(template)

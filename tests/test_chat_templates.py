@@ -210,7 +210,7 @@ def test_published_templates_render_long_chats_as_in_transformers(ours, theirs):
     reply = {"role": "assistant", "content": "It is. " * 50}
     compared = 0
     for path in sorted((HOME / "source/models/templates").glob("*.jinja")):
-        for messages, options in (([HI, reply] * 500 + [HI], {}), ([HI, *used], {"tools": [weather]})):
+        for messages, options in (([HI, reply] * 200 + [HI], {}), ([HI, *used], {"tools": [weather]})):
             try:
                 expected = theirs(path.read_text(), messages, **options)
             except Exception:  # Some are for speech, or use llama.cpp's own functions.

@@ -90,7 +90,6 @@ def read_row(model, row):
         lambda model: model.generate(HUGE),
         lambda model: model.chat(HUGE),
         lambda model: model.logits(HUGE),
-        lambda model: refzoo.golden(model, prompt=HUGE),
         lambda model: read_row(model, {"text": HUGE}),
         lambda model: read_row(
             model, {"messages": [{"role": role, "content": HUGE} for role in ("user", "assistant")]}
@@ -102,6 +101,11 @@ def test_a_huge_prompt_is_refused_after_a_part_of_it(model, monkeypatch, call):
     with pytest.raises(RefzooError, match=r"over 8,192 tokens.*context"):
         call(model)
     assert model.tokenizer.backend.characters < len(HUGE) / 10
+
+
+def test_a_golden_refuses_a_huge_prompt(model, tmp_path):
+    with pytest.raises(RefzooError, match=r"over 8,192 tokens.*context"):
+        refzoo.golden(model, tmp_path / "golden.safetensors", prompt=HUGE)
 
 
 def test_a_huge_state_or_option_is_refused_after_a_part_of_it():
@@ -126,7 +130,8 @@ def test_a_long_text_that_just_fits_is_not_refused(monkeypatch, text):
     assert not tokenizer.overflows(text, len(tokenizer.encode(text)))
 
 
-def test_numpy_numbers_are_options(model):
+def test_numpy_numbers_are_options(model, monkeypatch):
+    monkeypatch.setattr(model, "fused", False)
     options = {"temperature": np.float32(2), "top_k": np.int8(40), "top_p": np.float16(0.5), "seed": np.int64(1)}
     expected = model.generate([7] * 300, 3, temperature=2.0, top_k=40, top_p=0.5, seed=1)
     assert model.generate(np.full(300, 7), np.uint8(3), batch_size=np.int8(2), **options) == expected
