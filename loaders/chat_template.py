@@ -25,6 +25,13 @@ class TemplateFailure(RefzooError):
         super().__init__(f"the chat template failed ({cause}); {ADVICE}")
 
 
+class _Overrun(TemplateFailure):
+    pass
+
+
+_endless: dict[str, str] = {}  # The templates that overran in `probe`, with the error of each.
+
+
 class _Renderer:
     """Keeps one process for all templates, and starts another when a template has ended it."""
 
@@ -48,7 +55,7 @@ class _Renderer:
                 return False, "the messages need more memory than the limit of 1 GiB"
             except EOFError:
                 self._stop()
-                return False, f"it was still at work after the limit of {seconds:.1f} s"
+                raise _Overrun(f"it was still at work after the limit of {seconds:.1f} s") from None
             except BaseException:  # After Ctrl-C, the reply that is still to come would answer the next request.
                 self._stop()
                 raise
@@ -86,8 +93,23 @@ def _renderer(process_id: int) -> _Renderer:
 
 def render(template: str, variables: dict[str, Any]) -> str:
     """The variables must be plain data: strings, numbers, lists and dicts."""
+    if template in _endless:
+        raise RefzooError(_endless[template])
     seconds = BASE_SECONDS + SECONDS_PER_MESSAGE * len(variables.get("messages", ()))
     succeeded, text = _renderer(os.getpid()).ask(template, variables, min(seconds, MAX_SECONDS))
     if not succeeded:
         raise TemplateFailure(text)
     return text
+
+
+def probe(template: str, variables: dict[str, Any]) -> str | None:
+    """Renders a very short chat, if the template can. One that overruns even here is not waited for again."""
+    if template in _endless:
+        return None
+    try:
+        return render(template, variables)
+    except _Overrun as overrun:
+        _endless[template] = str(overrun)
+        return None
+    except TemplateFailure:
+        return None

@@ -11,7 +11,7 @@ import tokenizers
 
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .chat_template import TemplateFailure, render
+from .chat_template import probe
 from .folders import Folder
 from .json_files import write_json
 from .magic import refuse_failed_download
@@ -152,9 +152,8 @@ class Tokenizer:
         variables = plain_options(self.named) | {"add_generation_prompt": False}
         # Some templates have no such token, and a reply ends with the one that opens the next turn.
         for messages in ([question, reply], [question, reply, question]):
-            try:
-                prompt = render(self.chat_template, variables | {"messages": messages})
-            except TemplateFailure:
+            prompt = probe(self.chat_template, variables | {"messages": messages})
+            if prompt is None:
                 return  # The model still serves for plain text, and a chat will name the fault.
             end = self._closing_token(prompt.partition(MARK)[2])
             if end is not None:

@@ -11,7 +11,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from oracles import HOME
-from refzoo import RefzooError
+from refzoo import RefzooError, load_tokenizer
 from refzoo.loaders import chat_template
 from refzoo.tiny_models import tiny_model
 
@@ -182,6 +182,16 @@ def test_an_endless_template_is_refused_and_the_next_one_renders(ours, monkeypat
         with pytest.raises(RefzooError, match="still at work after the limit"):
             ours(template, [HI])
     assert ours(STRINGS, [HI]) == "<user>Hi</end>\n"
+
+
+def test_a_model_with_an_endless_template_loads_and_is_waited_for_once(folder, monkeypatch):
+    root = folder("llama")
+    (root / "chat_template.jinja").write_text("{{ 8**(9**9) }}")
+    monkeypatch.setattr(chat_template, "BASE_SECONDS", 0.1)
+    tokenizer = load_tokenizer(root)
+    monkeypatch.setattr(chat_template, "BASE_SECONDS", 0.5)
+    with pytest.raises(RefzooError, match=r"llama: the chat template failed.*limit of 0\.1 s"):
+        tokenizer.chat_prompt([HI])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")

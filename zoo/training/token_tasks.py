@@ -203,12 +203,12 @@ class SpeechTask(TokenTask):
         model = self.model
 
         def examples(row: Mapping[str, Any], place: str) -> Iterator[SpeechExample]:
-            audio = row.get("audio")
-            text = row.get("text")
             punctuation = boolean(row.get("punctuation", True))
-            require(audio is not None and isinstance(text, str), "a row needs audio and text")
+            require(row.get("audio") is not None and isinstance(row.get("text"), str), "a row needs audio and text")
             require(punctuation is not None, f"punctuation must be true or false, not {row.get('punctuation')!r}")
-            audio = rows.folder / os.path.expanduser(audio) if isinstance(audio, str | os.PathLike) else audio
+            audio = row["audio"]
+            if isinstance(audio, str | os.PathLike):
+                audio = rows.folder / os.path.expanduser(audio)
             language = model.language_code(row.get("language", "en"))
             lengths, checksums = zip(
                 *((len(part), zlib.crc32(part.tobytes())) for _, part in chunks(audio)), strict=True
