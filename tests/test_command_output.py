@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 import torch
@@ -100,6 +100,12 @@ def test_a_closed_pipe_changes_no_status(monkeypatch, tmp_path):
         assert pipe.closed  # Python would try to flush an open one at exit, and then exit with 120.
 
 
+def test_nor_does_a_closed_standard_error():
+    for status, *arguments in ((0, "generate", TEXT, "It", "--max-new-tokens", 1), (2, "inspect", ""), (2, "other")):
+        with redirect_stderr(closed_pipe()):
+            assert status_into(io.StringIO(), *arguments) == status
+
+
 @pytest.mark.parametrize("arguments", [("--help",), ("inspect", TEXT), ("generate", TEXT, "It")])
 def test_a_full_disk_gives_one_line(arguments, capsys):
     assert status_into(FullDisk(), *arguments) == 2
@@ -114,6 +120,7 @@ def test_decide_warns_of_unanswered_questions(cli, tmp_path):
     none, some = run.err.splitlines()
     assert re.match(r"warning: .*line 2: no question was answered: 'odd' \(invalid_question: type must", none)
     assert "line 3: no answer to 1 of 4 questions: 'odd'" in some
+    assert "no request" in cli("decide", DECISION, write_lines(tmp_path / "requests.jsonl", [])).err
 
 
 def test_inspect_and_errors_are_inert(cli, tmp_path):

@@ -3,12 +3,12 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 
 import typer
 
 from . import checking, deciding, files, generating, training, transcribing
-from .printing import BAD_INPUT, StandardOutput, print_error, print_warning
+from .printing import BAD_INPUT, StandardOutput, StandardStream, print_error, print_warning
 
 app = typer.Typer(
     help="Reference modules for Qwen3, Llama, Decision 2.0 and Cohere Transcribe.",
@@ -39,7 +39,11 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings(), redirect_stdout(StandardOutput(sys.stdout)):
+    with (
+        redirect_stdout(StandardOutput(sys.stdout)),
+        redirect_stderr(StandardStream(sys.stderr)),
+        warnings.catch_warnings(),
+    ):
         warnings.showwarning = _show_warning
         try:
             _refuse_nul(arguments or ())

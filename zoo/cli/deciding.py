@@ -50,6 +50,8 @@ def decide(
         (response,) = responses
         if not requests.has_bad_request:
             print(to_json(response, indent))
+    if requests.is_empty:
+        print_warning(f"{request_file}: there is no request in it")
     if requests.has_bad_request:
         raise Exit(BAD_INPUT)
 
@@ -60,6 +62,7 @@ class RequestFile:
     def __init__(self, path: Path, unit: str) -> None:
         self.path = path
         self.unit = unit
+        self.is_empty = True
         self.has_bad_request = False
 
     def responses(self, model: "refzoo.DecisionModel", records: Iterable["Record"]) -> Iterator[Mapping[str, Any]]:
@@ -69,6 +72,7 @@ class RequestFile:
         from refzoo.loaders.progress import progress
 
         for window in groups(progress("Deciding", "requests", records), lambda window: len(window) <= WINDOW):
+            self.is_empty = False
             errors = {record.number: self._check(record) for record in window}
             if reader_has_left():
                 # The rest of a file is still checked, since it decides the exit status. A pipe may never end.

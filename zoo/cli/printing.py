@@ -14,19 +14,18 @@ COMPARISON_FAILED = 1
 BAD_INPUT = 2
 
 
-class StandardOutput(io.TextIOBase):
-    """Stands in for `sys.stdout`, and writes at once. A terminal gets inert text; a pipe or a file gets it as it is.
+class StandardStream(io.TextIOBase):
+    """Stands in for `sys.stderr`, and writes at once.
 
-    Once the reader of a pipe has left, the rest is dropped, so that the command ends with its own exit status.
+    After a write that fails, the rest is dropped, so that the command still ends with its own exit status.
     """
-
-    encoding = "utf-8"
 
     def __init__(self, stream: TextIO | None) -> None:
         self.stream = stream  # None when nobody reads it
-        if isinstance(stream, io.TextIOWrapper):
-            # In a pipe, Windows would use its code page.
-            stream.reconfigure(encoding=self.encoding, errors="backslashreplace")
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return "utf-8" if self.stream is None else self.stream.encoding
 
     def isatty(self) -> bool:
         return self.stream is not None and self.stream.isatty()
@@ -35,22 +34,43 @@ class StandardOutput(io.TextIOBase):
         return super().fileno() if self.stream is None else self.stream.fileno()
 
     def write(self, text: str) -> int:
-        if self.stream is not None:
-            try:
-                self.stream.write(inert(text) if self.isatty() else text)
-                self.stream.flush()
-            except OSError as error:
-                _abandon(self.stream)
-                self.stream = None
-                if not isinstance(error, BrokenPipeError):
-                    raise OSError(error.errno, error.strerror, "standard output") from None
+        with suppress(OSError):
+            self._send(text)
         return len(text)
 
+    def _send(self, text: str) -> None:
+        if self.stream is None:
+            return
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            # Closing drops what could not be written. Python would try it again at exit, and change the status.
+            with suppress(OSError):
+                self.stream.close()
+            self.stream = None
+            raise
 
-def _abandon(stream: TextIO) -> None:
-    """Closing drops what could not be written. Otherwise Python would try again at exit, and change the status."""
-    with suppress(OSError):
-        stream.close()
+
+class StandardOutput(StandardStream):
+    """Stands in for `sys.stdout`. A terminal gets inert text, and a pipe or a file gets it as it is.
+
+    A reader that leaves is no error. A full disk is one, since someone wanted what is lost.
+    """
+
+    def __init__(self, stream: TextIO | None) -> None:
+        super().__init__(stream)
+        if isinstance(stream, io.TextIOWrapper):
+            # In a pipe, Windows would use its code page.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+    def write(self, text: str) -> int:
+        try:
+            with suppress(BrokenPipeError):
+                self._send(inert(text) if self.isatty() else text)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), "standard output") from None
+        return len(text)
 
 
 def reader_has_left() -> bool:
@@ -58,14 +78,7 @@ def reader_has_left() -> bool:
 
 
 def print_remark(text: str) -> None:
-    """Prints on standard error. Where that fails there is nobody left to tell."""
-    if sys.stderr is None:
-        return
-    try:
-        print(inert(text), file=sys.stderr, flush=True)
-    except OSError:
-        _abandon(sys.stderr)
-        sys.stderr = io.StringIO()
+    print(inert(text), file=sys.stderr)
 
 
 def print_error(message: object) -> None:
