@@ -1,68 +1,54 @@
 """What a dialect gives when it reads, and what it is given when it writes."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from refzoo.models import ModelConfig
+
+from .dialects.tables import Row
 from .folders import Folder
+from .other_keys import OtherKeys
 from .sources import Gguf
 from .stored import Stored
 from .tokenizer import Tokenizer
 
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
-
-
-@dataclass(frozen=True)
-class NameTable:
-    """Our names to a file's. An entry names a module or one tensor; `{}` stands for a layer's number."""
-
-    entries: Mapping[str, str]
-
-    def __call__(self, name: str) -> str:
-        numbers, template = _INDEX.findall(name), _INDEX.sub("{}", name)
-        if template in self.entries:
-            return self.entries[template].format(*numbers)
-        module, _, leaf = template.rpartition(".")
-        return f"{self.entries[module].format(*numbers)}.{leaf}"
-
-
-def within(ours: str, theirs: str, entries: Mapping[str, str]) -> dict[str, str]:
-    return {ours + our: theirs + their for our, their in entries.items()}
+Config = TypeVar("Config", bound=ModelConfig)
+Container = TypeVar("Container", Gguf, Folder, contravariant=True)
+Written = TypeVar("Written", bound=ModelConfig)
 
 
 class Weights(NamedTuple):
     tensors: dict[str, Stored]  # by the file's names, without those that the maths does not use
-    file_name: Callable[[str], str]  # from our name
+    row: Callable[[str], Row]  # for each of our names
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     container: Gguf | Folder
-    config: Any
-    weights: Callable[[], Weights]  # deferred, since a hub folder has to fetch them
-    metadata: dict[str, Any] = field(
-        default_factory=dict
-    )  # descriptive, under GGUF's `general.` keys without the prefix
-    ties_equal_copies: bool = False  # the layout stores a tied head as a second copy, and no key says so
+    config: ModelConfig
+    weights: Callable[[], Weights]  # This waits to be called, since a hub folder has to fetch them.
+    metadata: dict[str, Any] = field(default_factory=dict)  # what GGUF's `general.` keys say, without the prefix
+    ties_equal_copies: bool = False  # The layout stores a tied head as a second copy, and no key says so.
 
 
 @dataclass(frozen=True)
-class Export:
-    config: Any
-    shapes: dict[str, tuple[int, ...]]  # by our names; a tied head is left out
-    tensor: Callable[[str], Tensor]  # one at a time, so that a packed model is never dense as a whole
+class Export(Generic[Config]):
+    config: Config
+    shapes: dict[str, tuple[int, ...]]  # by our names, without a tied head
+    tensor: Callable[[str], Tensor]  # It gives one at a time, so that a packed model is never dense as a whole.
     kind: str  # the type to store matrices in: "F32", "Q8_0", ...
     tokenizer: Tokenizer
     metadata: dict[str, Any]
+    other_keys: OtherKeys = field(default_factory=OtherKeys)
 
 
-class Dialect(Protocol):
-    """A module in `dialects/`. A container is a `Gguf` or a `Folder`, as the dialect's place in the registry says."""
+class Dialect(Protocol[Container, Written]):
+    """A module in `dialects/`, for one layout of one kind of container."""
 
-    def recognise(self, container: Any, /) -> bool: ...
-    def read(self, container: Any, /) -> Checkpoint: ...
-    def write(self, export: Export, path: Path, /) -> None: ...
+    def recognise(self, container: Container, /) -> bool: ...
+    def read(self, container: Container, /) -> Checkpoint: ...
+    def write(self, export: Export[Written], path: Path, /) -> None: ...

@@ -8,30 +8,33 @@ from safetensors.torch import save_file
 
 from refzoo.ops.blocks import PLAIN_TYPES
 
-from .checkpoint import Export
+from .checkpoint import Config, Export
+from .dtypes import dtype_name
 from .gguf_writer import cast, describing
 from .settings import FORMAT_VERSION, Settings
 
 
 def write_weights(
-    export: Export, path: Path, names: Iterable[str], file_name: Callable[[str], str], kind: str | None = None
+    export: Export[Config], path: Path, names: Iterable[str], file_name: Callable[[str], str], kind: str | None = None
 ) -> None:
     tensors = {}
+    addresses = set()
     for name in names:
         values = export.tensor(name)
         dtype = PLAIN_TYPES[kind or export.kind] if values.is_floating_point() else values.dtype
         stored = cast(name, values, dtype)
-        shared = name not in export.shapes or stored.untyped_storage().nbytes() != stored.nbytes
+        shared = stored.data_ptr() in addresses or stored.untyped_storage().nbytes() != stored.nbytes
+        addresses.add(stored.data_ptr())
         tensors[file_name(name)] = stored.clone() if shared else stored  # safetensors refuses shared memory.
     path.parent.mkdir(exist_ok=True)
     save_file(tensors, path, {"format": "pt"})
 
 
-def dtype_name(export: Export) -> str:
-    return str(PLAIN_TYPES[export.kind]).removeprefix("torch.")
+def stored_dtype(export: Export[Config]) -> str:
+    return dtype_name(PLAIN_TYPES[export.kind])
 
 
-def own_section(export: Export, **more: Any) -> dict[str, Any]:
+def own_section(export: Export[Config], **more: Any) -> dict[str, Any]:
     return {"refzoo": {"format_version": FORMAT_VERSION, "metadata": describing(export.metadata), **more}}
 
 

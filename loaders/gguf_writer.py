@@ -15,14 +15,18 @@ from torch import Tensor
 from refzoo.ops.blocks import PLAIN_TYPES, block_size
 from refzoo.ops.errors import require
 
-from .checkpoint import Export
+from .checkpoint import Config, Export
+from .dialects.tables import Table, Transform
+from .gguf_reader import SCALARS
+from .other_keys import ABOUT_THE_FILE, TypedValue
 from .progress import progress
 from .settings import FORMAT_VERSION
 from .sources import Gguf
 
 BLOCK_KINDS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")  # those that `gguf` can quantise
+LARGEST_BLOCK_VALUE = 8 * 65504  # A block's scale is a float16, and Q4_0's codes reach 8.
 _SCALARS = {bool: Type.BOOL, int: Type.UINT32, float: Type.FLOAT32, str: Type.STRING}
-_ABOUT_THE_FILE = ("architecture", "alignment", "file_type", "quantization_version", "type", "quantized_by")
+_ITEM_TYPES = {np.dtype("<" + code): kind for kind, code in SCALARS.items()}
 
 
 class Entry(NamedTuple):
@@ -35,13 +39,19 @@ def plain_entry(values: Tensor, kind: str = "F32") -> Entry:
     return Entry(tuple(values.shape), kind, lambda: values)
 
 
-def entries(export: Export, file_name: Callable[[str], str], kind_of: Callable[[str], str]) -> dict[str, Entry]:
-    """The export's tensors under the file's names. Vectors are F32, and rows that are not whole blocks F16."""
+def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str]) -> dict[str, Entry]:
+    """The export's tensors as the file is to have them. Vectors are F32, and rows that are not whole blocks F16."""
+
+    def values(name: str, transform: Transform) -> Tensor:
+        return transform.write(export.tensor(name))
+
     found = {}
-    for name, shape in export.shapes.items():
+    for name, our_shape in export.shapes.items():
+        file_name, transform = table.row(name)
+        shape = transform.shape_in_file(our_shape)
         kind = kind_of(name) if len(shape) > 1 else "F32"
         fits = prod(shape[-1:]) % block_size(kind)[0] == 0
-        found[file_name(name)] = Entry(shape, kind if fits else "F16", partial(export.tensor, name))
+        found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
     return found
 
 
@@ -52,37 +62,47 @@ def descriptive_metadata(file: Gguf) -> dict[str, Any]:
 
 
 def describing(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    def storable(value: Any) -> bool:
-        return type(value) in _SCALARS or (type(value) is list and all(type(item) is str for item in value))
-
-    return {key: value for key, value in metadata.items() if storable(value) and key not in _ABOUT_THE_FILE}
+    return {key: value for key, value in metadata.items() if _is_plain(value) and key not in ABOUT_THE_FILE}
 
 
-def general_keys(export: Export) -> dict[str, Any]:
+def _is_plain(value: object) -> bool:
+    """Whether both JSON and a GGUF hold it as it is."""
+    if type(value) is list:
+        return all(type(item) is str for item in value)
+    return type(value) in _SCALARS
+
+
+def write_model(
+    export: Export[Config], path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, Entry]
+) -> None:
+    """Writes a model's `keys` between the `general.` ones and the other keys that its source had."""
     file_type = gguf.LlamaFileType["ALL_F32" if export.kind == "F32" else f"MOSTLY_{export.kind}"]
     general = describing(export.metadata) | {
         "type": "model",
         "file_type": int(file_type),
         "quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    return {f"general.{key}": value for key, value in general.items()} | {"refzoo.format_version": FORMAT_VERSION}
+    metadata = {f"general.{key}": value for key, value in general.items()}
+    metadata["refzoo.format_version"] = FORMAT_VERSION
+    metadata.update(keys)
+    for key, other in export.other_keys.still_true(architecture, export.config).items():
+        # A plain `general.` key is in the model's metadata, where the user may have changed or removed it.
+        if key.startswith("general.") and _is_plain(other.value):
+            if metadata.get(key) == other.value:
+                metadata[key] = other
+        else:
+            metadata.setdefault(key, other)
+    write_gguf(path, architecture, metadata, tensors)
 
 
 def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, Entry]) -> None:
-    """A value's Python type sets its type in the file. None and empty values are left out."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
-        if type(value) is int and not 0 <= value < 2**32:
-            writer.add_int64(key, value)
-        elif type(value) in _SCALARS:
-            writer.add_key_value(key, value, _SCALARS[type(value)])
-        elif value is not None and len(value):
-            writer.add_array(key, value.tolist() if isinstance(value, np.ndarray) else value)
+        _add_key(writer, key, value)
     for name, (shape, kind, _) in tensors.items():
         values, size = block_size(kind)
-        writer.add_tensor_info(
-            name, shape, np.dtype(np.float32), prod(shape) // values * size, gguf.GGMLQuantizationType[kind]
-        )
+        nbytes = prod(shape) // values * size
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, gguf.GGMLQuantizationType[kind])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -91,6 +111,33 @@ def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tenso
             writer.write_tensor_data(_encode(name, entry.values(), entry.kind))
     finally:
         writer.close()
+
+
+def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    """Unless it is a `TypedValue`, a value's Python type sets its type. None and empty lists are left out."""
+    if isinstance(value, TypedValue):
+        listed = _as_lists(value.value)
+        if not _has_empty_list(listed):
+            writer.add_key_value(key, listed, value.type.kind, value.type.item_kind)
+    elif type(value) is int and not 0 <= value < 2**32:
+        writer.add_int64(key, value)
+    elif type(value) in _SCALARS:
+        writer.add_key_value(key, value, _SCALARS[type(value)])
+    elif isinstance(value, np.ndarray) and value.size:
+        writer.add_key_value(key, value.tolist(), Type.ARRAY, _ITEM_TYPES[value.dtype])
+    elif value is not None and len(value):
+        writer.add_array(key, _as_lists(value))
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return [_as_lists(item) for item in value] if isinstance(value, list) else value
+
+
+def _has_empty_list(value: object) -> bool:
+    """The `gguf` package cannot write one."""
+    return isinstance(value, list) and (not value or any(map(_has_empty_list, value)))
 
 
 def cast(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -105,5 +152,5 @@ def _encode(name: str, values: Tensor, kind: str) -> np.ndarray:
     if kind in PLAIN_TYPES:
         return cast(name, values, PLAIN_TYPES[kind]).flatten().view(torch.uint8).numpy()
     rows = cast(name, values, torch.float32)
-    require(rows.abs().max() < 8 * 65504, f"{name} has values that are not finite, or too large for {kind}")
+    require(rows.abs().max() < LARGEST_BLOCK_VALUE, f"{name} has values that are not finite, or too large for {kind}")
     return gguf.quantize(rows.numpy(), gguf.GGMLQuantizationType[kind])

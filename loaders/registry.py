@@ -1,56 +1,127 @@
-"""The architectures, one line each, and opening a source as one of them."""
+"""The kinds of model: each head on any text backbone, and the speech model. Opens a source as one of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Generic, Literal, NamedTuple
 
-from torch import nn
-
-from refzoo.models import CohereAsr, Decision2, Llama, Qwen3
+from refzoo.models import (
+    CausalLM,
+    CohereAsr,
+    CohereAsrConfig,
+    ConformerConfig,
+    Decision2,
+    Decision2Config,
+    DecoderConfig,
+    ModelConfig,
+    ModelModule,
+)
 from refzoo.ops.errors import RefzooError, blame, require
 
 from . import tokenizer, tokenizer_gguf
-from .checkpoint import Checkpoint, Dialect
+from .checkpoint import Checkpoint, Config, Dialect
 from .dialects import cohere_folder, cohere_gguf, decision_gguf, decision_package, text_folder, text_gguf
 from .dialects.refusals import ADAPTER, refuse_model_type
+from .families import FAMILIES, family_of
 from .folders import Folder
 from .sources import Gguf
 
 Task = Literal["text", "decision", "speech"]
 
 
-@dataclass(frozen=True)
-class Architecture:
-    module: type[nn.Module]
+class Tie(NamedTuple):
+    """The two weights that `tie_word_embeddings` makes one."""
+
+    head: str
+    embedding: str
+    follows_values: bool = False  # They are saved as one whenever they are equal, whatever the config says.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Generic[Config]):
     task: Task
-    folder: Dialect
-    gguf: Dialect
-    tied: tuple[str, str] | None = None  # the head and the embedding, where a config can make them one
+    config: type[Config]
+    build: Callable[[Config], ModelModule]
+    folder: Dialect[Folder, Config]
+    gguf: Dialect[Gguf, Config]
+    tie: Tie | None = None
+    quantiser: str = "llama-quantize {source} {target} {kind}"  # the command for the types that refzoo does not write
 
 
-# By the config's `model_type`. The first dialect that recognises a file reads it, and the
-# publisher's Decision GGUF calls itself "qwen3", so Decision stands first.
-_TEXT_TIE = ("lm_head.weight", "model.embed_tokens.weight")
-_SPEECH_TIE = ("proj_out.weight", "model.decoder.embed_tokens.weight")
-ARCHITECTURES = {
-    "decision2": Architecture(Decision2, "decision", decision_package, decision_gguf),
-    "qwen3": Architecture(Qwen3, "text", text_folder, text_gguf, _TEXT_TIE),
-    "llama": Architecture(Llama, "text", text_folder, text_gguf, _TEXT_TIE),
-    "cohere_asr": Architecture(CohereAsr, "speech", cohere_folder, cohere_gguf, _SPEECH_TIE),
+def _language_model(config: DecoderConfig) -> CausalLM:
+    return family_of(config).language_model(config)
+
+
+# The first dialect that recognises a file reads it. The publisher's Decision GGUF has its backbone's name, so
+# that head stands first.
+ARCHITECTURES: tuple[Architecture[Any], ...] = (
+    Architecture(task="decision", config=Decision2Config, build=Decision2, folder=decision_package, gguf=decision_gguf),
+    Architecture(
+        task="text",
+        config=DecoderConfig,
+        build=_language_model,
+        folder=text_folder,
+        gguf=text_gguf,
+        tie=Tie("lm_head.weight", "model.embed_tokens.weight"),
+    ),
+    Architecture(
+        task="speech",
+        config=CohereAsrConfig,
+        build=CohereAsr,
+        folder=cohere_folder,
+        gguf=cohere_gguf,
+        tie=Tie("proj_out.weight", "model.decoder.embed_tokens.weight", follows_values=True),
+        quantiser="transcribe-quantize {source} {target} --quant {kind}  (llama-quantize does not know this model)",
+    ),
+)
+TINY_ALIASES = {
+    "decision": "decision2",
+    "decision_2.0": "decision2",
+    "cohere": "cohere_asr",
+    "cohere_transcribe": "cohere_asr",
 }
 
 
-def architecture_of(config: Any) -> Architecture:
-    return ARCHITECTURES[config.model_type]
+def tiny_configs() -> dict[str, ModelConfig]:
+    """A small config for each `model_type`."""
+    encoder = ConformerConfig(
+        hidden_size=96, intermediate_size=384, num_hidden_layers=2, num_attention_heads=3, subsampling_conv_channels=16
+    )
+    speech = CohereAsrConfig(
+        vocab_size=512,
+        hidden_size=64,
+        intermediate_size=160,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=256,
+        encoder=encoder,
+    )
+    decision = Decision2Config(backbone=FAMILIES["qwen3"].tiny, head_dim=96, score_bias={3: (0.25, -0.5, 0.25)})
+    configs = [*(family.tiny for family in FAMILIES.values()), decision, speech]
+    return {config.model_type: config for config in configs}
+
+
+def architecture_of(config: ModelConfig) -> Architecture[ModelConfig]:
+    for architecture in ARCHITECTURES:
+        if isinstance(config, architecture.config):
+            return architecture
+    raise RefzooError(f"a {type(config).__name__} is not the config of a model that refzoo knows")
+
+
+def architecture_in(container: Gguf | Folder) -> Architecture[ModelConfig] | None:
+    if isinstance(container, Gguf):
+        return next((known for known in ARCHITECTURES if known.gguf.recognise(container)), None)
+    return next((known for known in ARCHITECTURES if known.folder.recognise(container)), None)
 
 
 def read_checkpoint(container: Gguf | Folder) -> Checkpoint:
     name = _declared_type(container)
-    for architecture in ARCHITECTURES.values():
-        dialect = architecture.gguf if isinstance(container, Gguf) else architecture.folder
-        if dialect.recognise(container):
-            with blame(container):
-                return dialect.read(container)
-    raise RefzooError(f"{container}: {refuse_model_type(name)}")
+    with blame(container):
+        architecture = architecture_in(container)
+        if not architecture:
+            raise refuse_model_type(name, FAMILIES)
+        if isinstance(container, Gguf):
+            return architecture.gguf.read(container)
+        return architecture.folder.read(container)
 
 
 def _declared_type(container: Gguf | Folder) -> str:
@@ -61,10 +132,8 @@ def _declared_type(container: Gguf | Folder) -> str:
     require(is_whole or "adapter_config.json" not in container, f"{container}: adapter_config.json: {ADAPTER}")
     require("config.json" in container, f"{container}: there is no config.json and no GGUF here; give a model's folder")
     with container.settings("config.json") as settings:
-        advice = "use the original weights, or a GGUF"
-        require(
-            "quantization_config" not in settings, f"quantization_config (AWQ, GPTQ, FP8, …) is not supported; {advice}"
-        )
+        cause = "quantization_config (AWQ, GPTQ, FP8, …) is not supported"
+        require("quantization_config" not in settings, f"{cause}; use the original weights, or a GGUF")
         return settings.get("model_type", str, "")
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .atomic import matching
+from .folders import Folder
 from .gguf_reader import read_gguf
 from .json_files import read_json
-from .registry import ARCHITECTURES, Task
+from .registry import Task, architecture_in
 from .settings import Settings
 
 INDEX = "model.safetensors.index.json"
@@ -85,7 +86,7 @@ def _checkpoint_files(root: Path) -> set[str]:
         if "decision_format" in config:
             return matching(root, SHARED_FILES) | _package_files(root, config)
         require("model_type" in config, "this is no model's config; choose another folder")
-        architecture = ARCHITECTURES.get(config.get("model_type", str))
+        architecture = architecture_in(Folder(root))
     patterns = TASK_FILES[architecture.task] if architecture else WEIGHT_FILES
     return matching(root, (*SHARED_FILES, *patterns)) | _shards(root)
 

@@ -2,26 +2,31 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from inspect import getattr_static
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from refzoo.ops.blocks import PLAIN_TYPES
+from refzoo.models import ModelModule, TiedConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .atomic import replacing_file, updating_folder
 from .checkpoint import Export
 from .destinations import file_destination, folder_destination
+from .dtypes import KINDS, find_dtype
+from .edits import edits
 from .gguf_writer import BLOCK_KINDS
 from .journal import recover
-from .registry import Task, architecture_of
+from .other_keys import OtherKeys
+from .registry import ARCHITECTURES, Task, Tie, architecture_of
 from .replaceable import replaced_files, require_model_file
 from .scratch import PREFIX
 from .sources import Source
@@ -30,7 +35,7 @@ from .weights import report_faults, skeleton
 from .wrappers import unwrapped_tree
 
 FLOAT_KINDS = ("F32", "F16", "BF16")
-SPELLINGS = {"FLOAT32": "F32", "FP32": "F32", "FLOAT16": "F16", "FP16": "F16", "BFLOAT16": "BF16"}
+EDITS_LISTED = 5
 
 
 def is_gguf(path: Path) -> bool:
@@ -48,7 +53,7 @@ def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, s
     """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
     require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
     path = Path(os.path.expanduser(os.fsdecode(target)))
-    kind = None if quant is None else SPELLINGS.get(str(quant).upper(), str(quant).upper())
+    kind = None if quant is None else _kind(quant)
     with blame(path):
         is_weights = path.suffix.lower() == ".safetensors"
         require(not is_weights, "weights alone are not a checkpoint; give a folder or a .gguf name")
@@ -62,6 +67,11 @@ def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, s
             cause = f"a folder holds {', '.join(FLOAT_KINDS)}"
             require(kind is None or kind in FLOAT_KINDS, f"{cause}; for {kind}, give a name that ends in .gguf")
     return path, kind
+
+
+def _kind(quant: str) -> str:
+    dtype = find_dtype(quant)
+    return KINDS[dtype] if dtype else str(quant).upper()
 
 
 def _check_folder(path: Path, task: Task) -> None:
@@ -87,71 +97,84 @@ def _other_tool(path: Path, kind: str, task: Task) -> str:
         return f"the type {kind} is unknown; refzoo writes {', '.join(FLOAT_KINDS + BLOCK_KINDS)}"
     first = shlex.quote(str(path.with_suffix(".f32.gguf")))
     final = shlex.quote(str(path))
-    if task == "speech":
-        command = f"transcribe-quantize {first} {final} --quant {kind}  (llama-quantize does not know this model)"
-    else:
-        command = f"llama-quantize {first} {final} {kind}"
+    quantiser = next(known.quantiser for known in ARCHITECTURES if known.task == task)
+    command = quantiser.format(source=first, target=final, kind=kind)
     return f"refzoo does not write {kind}. Save {first} as F32, then run:\n  {command}"
 
 
 def save(
-    module: Any,
+    module: nn.Module,
     tokenizer: Tokenizer,
     metadata: dict[str, Any],
     target: Source,
     quant: str | None = None,
     additions: Mapping[str, Callable[[], Tensor]] | None = None,
+    other_keys: OtherKeys | None = None,
 ) -> Path:
     """`additions` are added to the weights of those names as each is written, which is how LoRA is merged."""
-    module = unwrapped_tree(module)
-    cause = f"{type(module).__name__} is neither a model nor a wrapper that refzoo knows"
-    require(hasattr(module, "config"), f"{target}: {cause}; save the model inside it")
+    model = unwrapped_tree(module)
+    if not isinstance(model, ModelModule):
+        cause = f"{type(model).__name__} is neither a model nor a wrapper that refzoo knows"
+        raise RefzooError(f"{target}: {cause}; save the model inside it")
 
     def tensor(name: str) -> Tensor:
-        values = attrgetter(name)(module)
+        values: Tensor = attrgetter(name)(model)
         return values + additions[name]() if additions and name in additions else values
 
-    architecture = architecture_of(module.config)
+    architecture = architecture_of(model.config)
     path, kind = check_target(target, quant, architecture.task)
     with blame(path):
-        require(getattr(module.config, "encoder", True), "a model loaded with encoder=False cannot be saved")
-        config, shapes = _checked_shapes(module)
-        dtype = next(module.parameters()).dtype
-        kind = kind or next((name for name in FLOAT_KINDS if PLAIN_TYPES[name] == dtype), "F32")
-        export = Export(config, shapes, tensor, kind, tokenizer, metadata)
+        shapes = _checked_shapes(model)
+        config = model.config
+        if architecture.tie and isinstance(config, TiedConfig):
+            config = replace(config, tie_word_embeddings=_is_tied(architecture.tie, config, tensor))
+            if config.tie_word_embeddings:
+                del shapes[architecture.tie.head]
+        kept = KINDS.get(next(model.parameters()).dtype)
+        kind = kind or (kept if kept in FLOAT_KINDS else "F32")
+        export = Export(config, shapes, tensor, kind, tokenizer, metadata, other_keys or OtherKeys())
         if is_gguf(path):
             with replacing_file(path) as file:
                 architecture.gguf.write(export, file)
         else:
             with updating_folder(path, partial(replaced_files, task=architecture.task)) as root:
                 architecture.folder.write(export, root)
+    if lost := edits(model):
+        cause = f"a checkpoint holds the config and the weights, and so not these edits ({len(lost)})"
+        warnings.warn(f"{path}: {cause}: {'; '.join(lost[:EDITS_LISTED])}", stacklevel=3)
     return path
 
 
-def _has(module: Any, name: str) -> bool:
+def _is_tied(tie: Tie, config: TiedConfig, tensor: Callable[[str], Tensor]) -> bool:
+    if not (config.tie_word_embeddings or tie.follows_values):
+        return False
+    head = tensor(tie.head)
+    embedding = tensor(tie.embedding)
+    return head is embedding or torch.equal(head, embedding)
+
+
+def _checked_shapes(module: ModelModule) -> dict[str, tuple[int, ...]]:
+    """The tensors to write. What a user added, removed or resized would be lost, so it is refused."""
+    shapes = {name: tuple(like.shape) for name, like in skeleton(module.config).state_dict().items()}
+    held = {
+        name: weight
+        for name, weight in module.named_parameters(remove_duplicate=False)
+        if weight.numel()  # A packed layer has an empty one in its weight's place.
+    }
+    faults = {
+        "missing": [name for name in shapes if not _has(module, name)],
+        "surplus (merge adapters first)": [name for name in held if name not in shapes],
+        "misshapen": [name for name, weight in held.items() if shapes.get(name, weight.shape) != weight.shape],
+    }
+    report_faults("the module no longer fits its config", faults)
+    return shapes
+
+
+def _has(module: nn.Module, name: str) -> bool:
     path, _, leaf = name.rpartition(".")
     try:
         owner = module.get_submodule(path)
     except AttributeError:
         return False
-    return hasattr(type(owner), leaf) or getattr(owner, leaf, None) is not None  # a packed weight is a property
-
-
-def _checked_shapes(module: Any) -> tuple[Any, dict[str, tuple[int, ...]]]:
-    """The config and the tensors to write. What a user added, removed or resized would be lost, so it is refused."""
-    config, tie = module.config, architecture_of(module.config).tied
-    shapes = {name: tuple(like.shape) for name, like in skeleton(config).state_dict().items()}
-    held = dict(module.named_parameters(remove_duplicate=False))
-    faults = {
-        "missing": [name for name in shapes if not _has(module, name)],
-        "surplus (merge adapters first)": [name for name in held if name not in shapes],
-        "misshapen": [name for name, values in held.items() if shapes.get(name, values.shape) != values.shape],
-    }
-    report_faults("the module no longer fits its config", faults)
-    if tie:
-        head, embedding = attrgetter(*tie)(module)
-        may_tie = config.tie_word_embeddings or architecture_of(config).task == "speech"
-        config = replace(config, tie_word_embeddings=may_tie and (head is embedding or torch.equal(head, embedding)))
-        if config.tie_word_embeddings:
-            del shapes[tie[0]]
-    return config, shapes
+    # A packed weight is a property, and reading it would unpack the whole matrix.
+    return isinstance(getattr_static(owner, leaf, None), property) or getattr(owner, leaf, None) is not None

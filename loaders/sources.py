@@ -4,16 +4,17 @@ import os
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .folders import Folder
 from .gguf_choice import SHARD, Choice, choose_default, choose_sole, choose_tagged, ends_in_tag, first_shards, tags_of
-from .gguf_reader import read_gguf
+from .gguf_reader import Metadata, read_gguf
 from .hub import CachedFolder, HubFolder, hub_folder
 from .hub_address import HOST, HubAddress, parse_address, split_tag
 from .hub_errors import HubFailure
+from .journal import recover
 from .magic import container_kind
 from .settings import Settings
 from .stored import Stored, merge
@@ -24,7 +25,7 @@ Source = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Gguf:
     path: Path
-    metadata: dict[str, Any]
+    metadata: Metadata
     stored: dict[str, Stored]
 
     def __str__(self) -> str:
@@ -58,6 +59,7 @@ def resolve_source(source: Source, headers_only: bool = False, *, revision: str 
     require(isinstance(source, str | os.PathLike), f"a model source is a path or a hub id, not {source!r}")
     text = os.path.expanduser(source)
     require(text, "the model source is empty; give a file, a folder or a hub id")
+    recover(Path(text).parent)  # A killed save may have moved the very file that is asked for.
     place, tag = (text, "") if os.path.exists(text) else split_tag(text)
     if os.path.isfile(text) or os.path.isdir(place):
         require(revision is None, f"{text}: revision is for a model on the hub, and this is a local path; leave it out")

@@ -3,8 +3,8 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ class Stored:
     kind: str  # "F32", "Q4_K", ...
     shape: tuple[int, ...]
     row_order: Tensor | None = field(default=None, compare=False)  # our row i is the file's row_order[i]
+    convert: Callable[[Tensor], Tensor] | None = field(default=None, compare=False)  # the file's values to ours
     held: bytes | None = field(default=None, compare=False)  # its bytes, where they were read with the header
     version: Version | None = None  # of the file, when its header was read
 
@@ -37,10 +38,6 @@ class Stored:
     @property
     def is_float(self) -> bool:
         return self.kind not in PLAIN_TYPES or PLAIN_TYPES[self.kind].is_floating_point
-
-    def check_readable(self) -> None:
-        cause = f"{self.path}: {self.name} has the type {self.kind}, which refzoo cannot read"
-        require(can_dequantize(self.kind), f"{cause}; use another file of the model, such as Q8_0 or BF16")
 
     @property
     def _rows(self) -> int:
@@ -70,7 +67,9 @@ class Stored:
 
     def read(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Tensor:
         """The values, in memory of their own. Integers keep their type."""
-        self.check_readable()
+        require_readable([self])
+        if self.convert:
+            return self.convert(replace(self, convert=None).read(torch.float32, device)).to(dtype)
         values = torch.empty(self.shape, dtype=dtype if self.is_float else PLAIN_TYPES[self.kind], device=device)
         for start, stop in self._pieces():
             values.view(self._rows, -1)[start:stop] = dequantize(self.raw(start, stop).to(device), self.kind)

@@ -1,6 +1,10 @@
 """Finds the model inside the wrappers that PyTorch puts around a module to compile, spread or checkpoint it."""
 
+from typing import TypeVar, cast
+
 from torch import nn
+
+Wrapped = TypeVar("Wrapped", bound=nn.Module)  # A wrapper passes for the module inside it.
 
 # Each wrapper's class, and the child that it wraps. They are named, since importing the compiler takes a second.
 WRAPPERS = {
@@ -12,7 +16,7 @@ WRAPPERS = {
 }
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: Wrapped) -> Wrapped:
     """The module inside any wrappers around it. Its own blocks may still be wrapped."""
     if next(module.parameters(recurse=False), None) is not None:
         return module  # A subclass with weights of its own is more than a wrapper.
@@ -20,7 +24,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     for kind in type(module).__mro__:
         child = WRAPPERS.get(f"{kind.__module__}.{kind.__qualname__}")
         if child is not None and children.keys() == {child}:
-            return unwrapped(children[child])
+            return cast(Wrapped, unwrapped(children[child]))
     return module
 
 

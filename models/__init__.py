@@ -3,10 +3,16 @@
 from .cohere_asr import CohereAsr, CohereAsrConfig, CohereDecoder
 from .conformer import Conformer, ConformerConfig
 from .decision2 import Decision2, Decision2Config, DecisionHead
+from .decoder import CausalLM, Decoder, DecoderConfig
 from .llama import Llama, LlamaConfig
 from .qwen3 import Qwen3, Qwen3Config
 
+ModelConfig = DecoderConfig | Decision2Config | CohereAsrConfig
+ModelModule = CausalLM | Decision2 | CohereAsr
+TiedConfig = DecoderConfig | CohereAsrConfig  # those with `tie_word_embeddings`
+
 __all__ = [
+    "CausalLM",
     "CohereAsr",
     "CohereAsrConfig",
     "CohereDecoder",
@@ -15,6 +21,8 @@ __all__ = [
     "Decision2",
     "Decision2Config",
     "DecisionHead",
+    "Decoder",
+    "DecoderConfig",
     "Llama",
     "LlamaConfig",
     "Qwen3",

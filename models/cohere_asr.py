@@ -7,13 +7,14 @@ from typing import ClassVar, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from refzoo.ops import Attention, FeedForward, KVCache, LayerNorm, LogMel
+from refzoo.ops import Attention, FeedForward, KeysValues, KVCache, LayerNorm, LogMel, Mixer, Placement
 from refzoo.ops.cache import place
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.log_mel import HOP
 from refzoo.ops.norms import at_least_float32
 
 from .conformer import Conformer, ConformerConfig, sinusoids, valid_states
+from .parts import CausalStack
 
 LANGUAGES = ("en", "fr", "de", "es", "it", "pt", "nl", "pl", "el", "ar", "ja", "zh", "vi", "ko")
 
@@ -41,13 +42,10 @@ class CohereAsrConfig:
         require(width % heads == 0 and width % 2 == 0, f"a decoder of width {width} cannot have {heads} heads")
 
 
-KeysValues = tuple[Tensor, Tensor]  # each [B, S, H, Dh]
-
-
 class Memory(NamedTuple):
     """Encoder states as the decoder reads them, at every step of a transcript."""
 
-    layers: list[KeysValues]
+    layers: list[tuple[Tensor, Tensor]]  # each block's keys and values, [B, S, H, Dh]
     mask: Tensor | None  # [B, 1, S]
 
 
@@ -64,36 +62,53 @@ class DecoderAttention(nn.Module):
         self.attend = Attention((width // heads) ** -0.5)
         self.o_proj = nn.Linear(width, width)
 
-    def keys_values(self, source: Tensor) -> KeysValues:
+    def keys_values(self, source: Tensor) -> tuple[Tensor, Tensor]:
         return self.k_proj(source).unflatten(-1, self.heads), self.v_proj(source).unflatten(-1, self.heads)
 
     def forward(self, x: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return self.o_proj(self.attend(self.q_proj(x).unflatten(-1, self.heads), k, v, mask))
 
 
+class DecoderSelfAttention(DecoderAttention, Mixer):
+    obeys_masks = True
+
+    def new_state(self, batch: int, capacity: int, dtype: torch.dtype) -> KeysValues:
+        device = next(self.parameters()).device
+        return KeysValues(batch, capacity, *self.heads, dtype, device)
+
+
 class DecoderBlock(nn.Module):
-    def __init__(self, config: CohereAsrConfig, layer: int) -> None:
+    def __init__(self, config: CohereAsrConfig) -> None:
         super().__init__()
-        self.layer = layer
         self.input_layernorm = LayerNorm(config.hidden_size)
-        self.self_attn = DecoderAttention(config)
+        self.self_attn = DecoderSelfAttention(config)
         self.post_attention_layernorm = LayerNorm(config.hidden_size)
         self.encoder_attn = DecoderAttention(config)
         self.final_layernorm = LayerNorm(config.hidden_size)
         self.mlp = FeedForward(config.hidden_size, config.intermediate_size, config.hidden_act)
 
-    def forward(self, x: Tensor, memory: Memory, mask: Tensor, cache: KVCache | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        heard: tuple[Tensor, Tensor],
+        heard_mask: Tensor | None,
+        placement: Placement,
+        state: KeysValues | None,
+    ) -> Tensor:
+        """`heard` is this block's keys and values of the encoder's states."""
         normed = self.input_layernorm(x)
         k, v = self.self_attn.keys_values(normed)
-        if cache is not None:
-            k, v = cache.write(self.layer, k, v)
-        x = x + self.self_attn(normed, k, v, mask)
-        x = x + self.encoder_attn(self.post_attention_layernorm(x), *memory.layers[self.layer], memory.mask)
+        if state is not None:
+            k, v = state.extend(k, v, placement)
+        x = x + self.self_attn(normed, k, v, placement.mask())
+        x = x + self.encoder_attn(self.post_attention_layernorm(x), *heard, heard_mask)
         return x + self.mlp(self.final_layernorm(x))
 
 
-class CohereDecoder(nn.Module):
+class CohereDecoder(CausalStack):
     """Token ids [B, T] and encoder states [B, S, D], already at this width, to hidden states [B, T, D]."""
+
+    norm: LayerNorm
 
     def __init__(self, config: CohereAsrConfig) -> None:
         super().__init__()
@@ -104,7 +119,7 @@ class CohereDecoder(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.pos_emb = nn.Embedding(positions, width)
         self.embedding_layernorm = LayerNorm(width)
-        self.layers = nn.ModuleList(DecoderBlock(config, layer) for layer in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(DecoderBlock(config) for _ in range(config.num_hidden_layers))
         self.norm = LayerNorm(width)
         if not self.pos_emb.weight.is_meta:  # a checkpoint brings its own, rounded, table
             self.pos_emb.weight.data.copy_(sinusoids(torch.arange(float(positions)), width) / math.sqrt(width))
@@ -121,18 +136,16 @@ class CohereDecoder(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         cache: KVCache | None = None,
+        lengths: Tensor | None = None,
     ) -> Tensor:
         if isinstance(memory, Tensor):
             memory = self.remember(memory)
-        positions, mask = place(ids, positions, mask, cache)
-        x = self.embedding_layernorm(self.embed_tokens(ids) + self.pos_emb(positions))
-        for block in self.layers:
-            x = block(x, memory, mask, cache)
+        states = self.states(cache)
+        placement = place(ids, positions, mask, cache, lengths)
+        x = self.embedding_layernorm(self.embed_tokens(ids) + self.pos_emb(placement.positions))
+        for block, heard, state in zip(self.layers, memory.layers, states, strict=True):
+            x = block(x, heard, memory.mask, placement, state)
         return self.norm(x)
-
-    def new_cache(self, batch: int, capacity: int, static: bool = False) -> KVCache:
-        heads, like = self.config.num_attention_heads, self.norm.weight
-        return KVCache(len(self.layers), batch, capacity, heads, len(like) // heads, like.dtype, like.device, static)
 
 
 class EncoderDecoder(nn.Module):
@@ -184,8 +197,9 @@ class CohereAsr(nn.Module):
         mask: Tensor | None = None,
         cache: KVCache | None = None,
         keep: Tensor | None = None,
+        lengths: Tensor | None = None,
     ) -> Tensor:
-        hidden = self.model(ids, memory, positions, mask, cache)
+        hidden = self.model(ids, memory, positions, mask, cache, lengths)
         return self.proj_out(hidden if keep is None else torch.take_along_dim(hidden, keep[..., None], 1))
 
     def new_cache(self, batch: int, capacity: int, static: bool = False) -> KVCache:

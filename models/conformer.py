@@ -11,6 +11,8 @@ from refzoo.ops.attention import length_mask
 from refzoo.ops.errors import require
 from refzoo.ops.norms import FrozenBatchNorm, at_least_float32
 
+from .parts import Stack
+
 SUBSAMPLING = 8
 
 
@@ -131,7 +133,7 @@ class ConformerBlock(nn.Module):
         return self.norm_out(x)
 
 
-class Conformer(nn.Module):
+class Conformer(Stack):
     """Features [B, frames, mels] to states [B, T, D]. A row of n valid frames has ⌈n / 8⌉ valid states."""
 
     def __init__(self, config: ConformerConfig) -> None:

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from refzoo.ops import KVCache, LayerNorm
 from refzoo.ops.errors import require
 
-from .qwen3 import Backbone, Qwen3Config
+from .decoder import Decoder, DecoderConfig
+from .parts import Float32Part
 
 QUESTION_TYPES = ("choice", "noul", "score")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decision2Config:
-    backbone: Qwen3Config
+    backbone: DecoderConfig
     head_dim: int = 256  # the head's width; attention has a head_dim of its own, in `backbone`
     layer_norm_eps: float = 1e-5
     max_input_tokens: int = 8192
@@ -33,10 +34,8 @@ class Decision2Config:
             require(len(offsets) == levels, f"the score bias for {levels} levels has {len(offsets)} offsets")
 
 
-class DecisionHead(nn.Module):
+class DecisionHead(Float32Part):
     """key(c) · query(q) / √width + scalar(gelu(candidate_mlp(c) + query_mlp(q))), on normed c and q."""
-
-    keeps_float32 = True  # loaders leave it in float32 beside a half-precision backbone
 
     def __init__(self, hidden_size: int, width: int, eps: float = 1e-5) -> None:
         super().__init__()
@@ -68,7 +67,7 @@ class Decision2(nn.Module):
     def __init__(self, config: Decision2Config) -> None:
         super().__init__()
         self.config = config
-        self.model = Backbone(config.backbone)
+        self.model = Decoder(config.backbone)
         self.head = DecisionHead(config.backbone.hidden_size, config.head_dim, config.layer_norm_eps)
 
     def forward(

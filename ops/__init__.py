@@ -10,21 +10,28 @@ from .cache import KVCache
 from .feed_forward import FeedForward, GatedFeedForward
 from .log_mel import LogMel
 from .norms import LayerNorm, RMSNorm
+from .placement import Placement, attend_placed
 from .rope import Llama3Scaling, Rope, RopeConfig, Rotate, Yarn
+from .states import KeysValues, LayerState, Mixer
 
 __all__ = [
     "Attention",
     "FeedForward",
     "GatedFeedForward",
     "KVCache",
+    "KeysValues",
     "LayerNorm",
+    "LayerState",
     "Llama3Scaling",
     "LogMel",
+    "Mixer",
+    "Placement",
     "RMSNorm",
     "Rope",
     "RopeConfig",
     "Rotate",
     "Yarn",
+    "attend_placed",
     "causal_mask",
     "dequantize",
 ]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .norms import at_least_float32
+from .watching import is_watched
 
 
 def causal_mask(slots: Tensor, keys: int) -> Tensor:
@@ -26,7 +27,9 @@ class Attention(nn.Module):
 
     def __init__(self, scale: float, dropout: float = 0.0, explicit: bool = False) -> None:
         super().__init__()
-        self.scale, self.dropout, self.explicit = scale, dropout, explicit
+        self.scale = scale
+        self.dropout = dropout
+        self.explicit = explicit
         self.probs = nn.Identity()
 
     def forward(
@@ -36,14 +39,14 @@ class Attention(nn.Module):
 
         `mask` [B, T or 1, S] is True where a key is visible; None shows all. `bias` is [B, H, T, S].
         """
-        watched = self.probs._forward_hooks or self.probs._forward_pre_hooks
-        attend = self._explicit if self.explicit or watched else self._sdpa
+        attend = self._explicit if self.explicit or is_watched([self.probs]) else self._sdpa
         mask = None if mask is None else mask[:, None]
         heads = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, bias)
         return heads.transpose(1, 2).flatten(2)
 
     def _explicit(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
-        group, wide = q.shape[1] // k.shape[1], at_least_float32(q.dtype)
+        group = q.shape[1] // k.shape[1]
+        wide = at_least_float32(q.dtype)
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         scores = q.to(wide) @ k.to(wide).mT * self.scale
         if bias is not None:

@@ -1,20 +1,26 @@
-"""The key/value cache, and the bookkeeping of positions, slots and visibility around it."""
+"""The cache: each layer's state, and the bookkeeping of slots and positions that all layers share."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from .attention import causal_mask
+from .attention import length_mask
 from .errors import RefzooError, require
+from .placement import Placement
+from .states import KeysValues, LayerState
 
 
 class KVCache:
-    """Preallocated keys and values, [B, capacity, K, Dh] per layer. The caller owns it.
+    """What the layers remember, for up to `capacity` tokens a row. The caller owns it.
 
-    Each row writes at its own next slot, `lengths[row]`, so rows can differ in length. A `static`
-    cache always shows attention every slot: shapes never change, as a CUDA graph needs, and it
-    is the caller who must stay within the capacity.
+    The constructor makes keys and values for every layer. A module's `new_cache` lets each layer make its own
+    kind of state. Each row writes at its own next slot, `lengths[row]`, so rows can differ in length.
+
+    A `static` cache always shows attention every slot: shapes never change, as a CUDA graph needs, and it is
+    the caller who must stay within the capacity.
     """
 
     def __init__(
@@ -28,16 +34,38 @@ class KVCache:
         device: torch.device | str = "cpu",
         static: bool = False,
     ) -> None:
-        def allocate() -> Tensor:  # each head's slots lie together, which is how attention reads them
-            return torch.zeros(batch, heads, capacity, head_dim, dtype=dtype, device=device).transpose(1, 2)
-
-        self.keys = [allocate() for _ in range(layers)]
-        self.values = [allocate() for _ in range(layers)]
+        self.states: list[LayerState | None] = [
+            KeysValues(batch, capacity, heads, head_dim, dtype, device) for _ in range(layers)
+        ]
         self.lengths = torch.zeros(batch, dtype=torch.long, device=device)
-        self.capacity, self.static = capacity, static
-        self.span = capacity if static else 0  # slots that attention is shown; an int, so no GPU is waited for
-        self._rows = torch.arange(batch, device=device)[:, None]
-        self._slots = self._rows
+        self.positions = torch.zeros(batch, capacity, dtype=torch.long, device=device)  # of the token in each slot
+        self.capacity = capacity
+        self.static = static
+        # The slots that attention is shown. As an int, it is read without waiting for a GPU.
+        self.span = capacity if static else 0
+        self._slots = self.lengths[:, None].clone()
+
+    @classmethod
+    def of_states(
+        cls, states: Sequence[LayerState | None], batch: int, capacity: int, device: torch.device, static: bool
+    ) -> Self:
+        """`states` has an entry for each layer, which is None where the layer remembers nothing."""
+        cache = cls(0, batch, capacity, 0, 0, device=device, static=static)
+        cache.states = list(states)
+        return cache
+
+    @property
+    def keys(self) -> tuple[Tensor, ...]:
+        """[B, capacity, K, Dh] for each layer that attends."""
+        return tuple(state.keys for state in self.states if isinstance(state, KeysValues))
+
+    @property
+    def values(self) -> tuple[Tensor, ...]:
+        return tuple(state.values for state in self.states if isinstance(state, KeysValues))
+
+    @property
+    def can_rewind(self) -> bool:
+        return all(state.can_rewind for state in self.states if state)
 
     def claim(self, count: int) -> Tensor:
         """Takes the next `count` slots of every row, for the writes of one forward pass. Gives them, [B, T]."""
@@ -51,46 +79,108 @@ class KVCache:
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Stores k, v [B, T, K, Dh] in the claimed slots. Gives all keys and values so far, [B, S, K, Dh]."""
-        keys, values = self.keys[layer], self.values[layer]
-        keys[self._rows, self._slots] = k.to(keys.dtype)
-        values[self._rows, self._slots] = v.to(values.dtype)
-        return keys[:, : self.span], values[:, : self.span]
+        state = self.states[layer]
+        if not isinstance(state, KeysValues):
+            raise RefzooError(f"layer {layer} keeps no keys and values")
+        return state.write(k, v, self._slots, self.span)
 
     def rewind(self, lengths: int | Sequence[int]) -> None:
-        """Keeps the first `lengths` tokens of each row: drops padding, or returns to a shared prefix."""
-        kept = torch.as_tensor(lengths)
-        require(kept.min() >= 0 and kept.max() <= self.span, f"cannot rewind {self.span} cached tokens to {lengths}")
+        """Keeps the first `lengths` tokens of each row, as for a return to a shared prefix."""
+        kept = torch.as_tensor(lengths, device=self.lengths.device)
+        held = self.lengths.tolist()
+        one_a_row = kept.ndim <= 1 and kept.numel() in (1, len(held)) and not kept.is_floating_point()
+        require(one_a_row, f"rewind takes a whole number, or one for each of the {len(held)} rows, not {lengths}")
+        shorter = (kept >= 0) & (kept <= self.lengths)
+        require(shorter.all(), f"cannot rewind rows of {held} cached tokens to {lengths}; a row can only get shorter")
+        if not self.can_rewind and (kept != self.lengths).any():
+            kinds = sorted({type(state).__name__ for state in self.states if state and not state.can_rewind})
+            raise RefzooError(f"cannot rewind a {', '.join(kinds)}; keep cache.copy() at that point, and restore it")
         self.lengths.copy_(kept)
         if not self.static:
             self.span = int(kept.max())
 
+    def copy(self) -> Self:
+        """A cache of its own, with all that this one holds now."""
+        twin = copy.copy(self)
+        twin.restore(self)
+        return twin
+
+    def restore(self, saved: "KVCache") -> None:
+        """Returns to the point at which `saved` was copied. `saved` stays as it is, and can serve again."""
+        kinds, saved_kinds = ([type(state) for state in cache.states] for cache in (self, saved))
+        same = kinds == saved_kinds and len(self.lengths) == len(saved.lengths) and self.static == saved.static
+        require(same, "restore takes a copy of this cache, and this one has other layers or rows")
+        self.states = [state and state.copy() for state in saved.states]
+        self.lengths = saved.lengths.clone()
+        self.positions = saved.positions.clone()
+        self.capacity = saved.capacity
+        self.span = saved.span
+
     def grow(self, capacity: int) -> None:
         """Moves to larger buffers, one layer at a time."""
-        for buffers in (self.keys, self.values):
-            for layer, old in enumerate(buffers):
-                batch, _, heads, head_dim = old.shape
-                buffers[layer] = old.new_zeros(batch, heads, capacity, head_dim).transpose(1, 2)
-                buffers[layer][:, : self.capacity] = old
+        for state in filter(None, self.states):
+            state.grow(capacity)
+        self.positions = torch.nn.functional.pad(self.positions, (0, capacity - self.capacity))
         self.capacity = capacity
 
 
-def place(ids: Tensor, positions: Tensor | None, mask: Tensor | None, cache: KVCache | None) -> tuple[Tensor, Tensor]:
-    """Claims slots for `ids` [B, T]. Gives their positions [B, T] and who sees whom, [B, T, S].
+def place(
+    ids: Tensor,
+    positions: Tensor | None = None,
+    mask: Tensor | None = None,
+    cache: KVCache | None = None,
+    lengths: Tensor | None = None,
+) -> Placement:
+    """Places `ids` [B, T] after the tokens in `cache`, whose slots it claims.
 
-    Positions default to the slots. A mask [B, S] marks the real tokens among padding, and attention
-    stays causal. A mask [B, T, S] is taken as it is.
+    Positions default to the slots. A mask [B, S] marks the real tokens among padding, and attention stays
+    causal. A mask [B, T, S] is taken as it is. `lengths` [B] says that only each row's first tokens are
+    real; the cache then takes in no others.
     """
     if ids.ndim != 2 or (cache is not None and len(ids) != len(cache.lengths)):
         raise RefzooError(f"ids must be [batch, tokens], with the cache's batch size, not {list(ids.shape)}")
     batch, count = ids.shape
-    keys = count if cache is None else cache.span + (0 if cache.static else count)
-    shapes = [(batch, keys), (batch, count, keys), (1, count, keys)]
-    if mask is not None and (mask.shape not in shapes or mask.is_floating_point()):
-        raise RefzooError(f"the mask must be boolean, {shapes[0]} or {shapes[1]}, not {mask.dtype} {tuple(mask.shape)}")
+    keys = count
+    if cache is not None:
+        keys = cache.span if cache.static else cache.span + count
+    if mask is not None:
+        _check_mask(mask, batch, count, keys)
+    if positions is not None:
+        _check_positions(positions, batch, count, has_mask=mask is not None)
+    if lengths is not None and lengths.shape != (batch,):
+        raise RefzooError(f"lengths must be [{batch}], one for each row, not {list(lengths.shape)}")
 
     slots = torch.arange(count, device=ids.device)[None] if cache is None else cache.claim(count)
-    if mask is None:
-        mask = causal_mask(slots, keys)
-    elif mask.ndim == 2:
-        mask = causal_mask(slots, keys) & mask.bool()[:, None]
-    return (slots if positions is None else positions).expand(batch, count), mask.bool()
+    positions = (slots if positions is None else positions).expand(batch, count)
+    key_positions = positions
+    if cache is not None:
+        key_positions = cache.positions.scatter_(1, slots, positions.long())[:, :keys]
+
+    real = None
+    if lengths is not None:
+        real = length_mask(lengths, count)
+        if cache is not None:
+            cache.lengths -= (~real).sum(1)
+    if mask is None or mask.ndim == 3:
+        return Placement(positions, slots, key_positions, real, sees=None if mask is None else mask.bool())
+    unmasked = mask.bool().gather(1, slots.expand(batch, count))
+    return Placement(positions, slots, key_positions, unmasked if real is None else real & unmasked, mask.bool())
+
+
+def _check_mask(mask: Tensor, batch: int, count: int, keys: int) -> None:
+    shapes = [(batch, keys), (batch, count, keys), (1, count, keys)]
+    if mask.shape not in shapes or mask.is_floating_point():
+        raise RefzooError(f"the mask must be boolean, {shapes[0]} or {shapes[1]}, not {mask.dtype} {tuple(mask.shape)}")
+
+
+def _check_positions(positions: Tensor, batch: int, count: int, has_mask: bool) -> None:
+    """transformers takes an attention mask as the second argument, where these modules take positions."""
+    advice = "the second argument is `positions`; give an attention mask as mask=…"
+    fits = positions.shape in ((batch, count), (1, count), (count,), (batch, 1), (1, 1), (1,), ())
+    if positions.dtype == torch.bool or not fits:
+        raise RefzooError(f"positions must be numbers [{batch}, {count}], not {list(positions.shape)}: {advice}")
+    if has_mask or count == 1 or positions.ndim < 2 or torch.compiler.is_compiling():
+        return
+    zeros_and_ones = ((positions == 0) | (positions == 1)).all() & positions.any(1).all()
+    if zeros_and_ones & (positions != torch.arange(count, device=positions.device)).any():
+        raise RefzooError(f"these positions are all 0 or 1, like a mask, and {advice}")

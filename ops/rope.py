@@ -67,6 +67,8 @@ class RopeConfig:
     def __post_init__(self) -> None:
         require(self.pairing in ("half", "adjacent"), f"RoPE pairing {self.pairing!r} is not 'half' or 'adjacent'")
         require(self.base > 1, f"the RoPE base must be above 1, not {self.base}")
+        if self.factors is not None:  # A list would make the config unhashable.
+            object.__setattr__(self, "factors", tuple(self.factors))
 
     def frequencies(self, head_dim: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Radians per position, for each pair."""
@@ -97,14 +99,16 @@ class Rope(nn.Module):
         width = config.width or head_dim
         require(width % 2 == 0 and 0 < width <= head_dim, f"RoPE cannot turn {width} of {head_dim} channels")
         require(not config.factors or len(config.factors) == width // 2, f"RoPE needs {width // 2} factors")
-        self.config, self.head_dim = config, head_dim
-        # Not a buffer, which module.to(torch.bfloat16) would round.
-        self._frequencies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self.config = config
+        self.head_dim = head_dim
+        # The frequencies are no buffer, since module.to(torch.bfloat16) would round one.
+        self._frequencies: dict[tuple[RopeConfig, int, torch.dtype, torch.device], Tensor] = {}
 
     def forward(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> Rotation:
-        key = (positions.device, at_least_float32(dtype))
+        wide = at_least_float32(dtype)
+        key = (self.config, self.head_dim, wide, positions.device)
         if key not in self._frequencies:
-            self._frequencies[key] = self.config.frequencies(self.head_dim, key[1]).to(key[0])
+            self._frequencies[key] = self.config.frequencies(self.head_dim, wide).to(positions.device)
         angles = positions[..., None, None] * self._frequencies[key]
         magnitude = self.config.yarn.magnitude if self.config.yarn else 1.0
         return Rotation((angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype), positions)

@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import ARCHITECTURES, DEVICES, FIXTURES, SMOL, close, needs_fixtures, nmse, noise, outputs
 from refzoo.batching import pad_right
-from refzoo.fast import block_kernels
-from refzoo.fast.dense import speed_up_rows
-from refzoo.fast.fast_steps import FusedStep, GraphStep
+from refzoo.fast import block_kernels, dense
+from refzoo.fast.fused_step import FusedStep
+from refzoo.fast.graph_step import GraphStep
 from refzoo.fast.matrices import matrix_class
 from refzoo.fast.tiles import LAYOUTS
 from refzoo.loaders.stored import Stored
-from refzoo.ops import RMSNorm, RopeConfig
+from refzoo.ops import RopeConfig
 from refzoo.ops.blocks import block_size, dequantize
 from refzoo.speech import pad_clips
 from refzoo.tiny_models import tiny_model
@@ -62,7 +62,9 @@ def test_threaded_rows_equal_the_plain_layer(monkeypatch, threads, rows):
         return y, *torch.autograd.grad(y.square().sum(), (x, layer.weight, layer.bias))
 
     expected = results()
-    speed_up_rows(layer)
+    monkeypatch.setattr(dense, "threading_gain", lambda weights: 2.0)
+    dense.speed_up_rows(layer)
+    assert type(layer) is dense.ThreadedLinear
     torch.testing.assert_close(results(), expected)
 
 
@@ -141,26 +143,23 @@ def test_the_fused_step_equals_the_modules(tmp_path, architecture, changes, quan
     for prompts in (PROMPTS[:1], PROMPTS):
         clips = [noise(3000 + 2000 * row) for row in range(len(prompts))]
         bound = {"memory": module.encode(*pad_clips(clips))} if architecture == "cohere_asr" else {}
-        fused, plain = (kind(module, list(map(len, prompts)), **bound) for kind in (FusedStep, refzoo.CachedStep))
+        lengths = list(map(len, prompts))
+        fused, plain = FusedStep(module, lengths, pytest.fail, **bound), refzoo.CachedStep(module, lengths, **bound)
         close(run_steps(fused, prompts), run_steps(plain, prompts), 2e-5)
-        assert fused._fusion
+        assert fused.fusion
 
 
-def test_the_fused_step_gives_way_to_hooks_and_edits(monkeypatch):
+def test_the_fused_step_gives_way_to_hooks_and_comes_back():
     model = tiny_model("qwen3", rope=RopeConfig(width=32))
-    before, stream = model.generate("It is", 6), model.stream("It is", 40, temperature=2, seed=0)
+    expected = model.generate("It is", 40, temperature=2, seed=0)
+    model.fused = True
+    stream = model.stream("It is", 40, temperature=2, seed=0)
     next(stream), next(stream)
-    with refzoo.capture(model.module, "*") as seen:
+    with refzoo.capture(model.module, "*") as seen, pytest.warns(UserWarning, match="a hook watches"):
         next(stream)
     assert all(seen.values())
-    for layer in model.module.model.layers:
-        layer.self_attn.q_rope.pairing = "adjacent"
-    paired, model.fused = model.generate("It is", 6), False
-    assert before != paired == model.generate("It is", 6)
-    model.fused = True
-    monkeypatch.setattr(RMSNorm, "forward", lambda self, x: x * self.weight.flip(0) / x.abs().mean(-1, True))
-    edited, model.fused = model.generate("It is", 6), False
-    assert before != edited == model.generate("It is", 6)
+    assert list(stream)
+    assert stream.generation == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -54,9 +54,12 @@ def imports(*arguments):
 
 def test_help_needs_no_torch_and_running_no_transformers(tiny):
     assert "torch" not in imports("--help") | imports("finetune", "--help")
-    assert imports("generate", tiny("qwen3"), "Hi", "--max-new-tokens", "2") & {"torch", "transformers", "peft"} == {
-        "torch"
-    }
+    assert imports("generate", tiny("qwen3"), "Hi", "--max-new-tokens", "2") & {
+        "torch",
+        "transformers",
+        "peft",
+        "numba",
+    } == {"torch"}
 
 
 def test_every_range_has_two_ends_and_holds_the_tested_version():

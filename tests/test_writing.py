@@ -12,8 +12,10 @@ import refzoo
 from helpers import ARCHITECTURES, edit_json, nmse, outputs
 from refzoo import RefzooError
 from refzoo.loaders import gguf_writer
+from refzoo.loaders.families import FAMILIES
+from refzoo.models import LlamaConfig
 from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
-from refzoo.tiny_models import CONFIGS, tiny_model
+from refzoo.tiny_models import tiny_model
 
 TEXT = "  Ünïcode e\u0301 12345 <|im_end|> <|en|>\n\tit's 東京"
 
@@ -37,7 +39,7 @@ def same_model(ours, theirs):
         ("llama", {"rope": RopeConfig(base=5e5, llama3=Llama3Scaling(8.0, 100, 2.0, 3.0))}),
         ("qwen3", {"rope": RopeConfig(yarn=Yarn(4.0, 2048, 16.0, 2.0, truncate=False))}),
         ("decision2", {"max_input_tokens": 500, "temperatures": {"choice": 2.0, "noul": 0.5, "score": 1.5}}),
-        ("decision2", {"backbone": CONFIGS["llama"].__class__(**vars(CONFIGS["qwen3"]))}),
+        ("decision2", {"backbone": LlamaConfig(**vars(FAMILIES["qwen3"].tiny))}),
         ("cohere_asr", {"languages": ("en", "ar"), "dither": 0.0}),
     ],
 )

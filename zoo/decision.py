@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from refzoo.loaders.progress import progress
+from refzoo.models import Decision2, Decision2Config
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .batching import groups
@@ -45,8 +46,10 @@ def _bars(answer: Mapping[str, Any]) -> str:
     )
 
 
-class DecisionModel(Model):
+class DecisionModel(Model[Decision2, Decision2Config]):
     task = "decision"
+    command = "decide"
+    decodes = False
 
     def system_one(self, state: Any = None, questions: Any = None) -> Response:
         """A bad request raises `RefzooError`. A bad question gets an error answer, and the others are answered."""

@@ -46,12 +46,6 @@ def callable_modules(root: nn.Module) -> dict[str, nn.Module]:
     return {path: module for path, module in root.named_modules() if path and not isinstance(module, nn.ModuleList)}
 
 
-def is_block(path: str) -> bool:
-    """Whether a path names one layer of a stack, such as `model.layers.3`."""
-    parent, _, last = path.rpartition(".")
-    return parent.endswith(".layers") and last.isdigit() and "subsampling" not in parent
-
-
 @contextmanager
 def hooked(
     root: nn.Module, paths: Iterable[str], hook: Callable[[str, Any], Any], first: bool = False

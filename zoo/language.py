@@ -12,10 +12,12 @@ from torch import Tensor
 
 from refzoo.loaders.messages import Message, is_message, plain_messages
 from refzoo.loaders.progress import progress
+from refzoo.models import CausalLM, DecoderConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
+from .arguments import require_count
 from .batching import pad_right
-from .decoding import Decoded, NonFiniteLogits, Sampling, require_count, token_stream
+from .decoding import Decoded, NonFiniteLogits, Sampling, token_stream
 from .display import BLUE, ORANGE, Shown, chip, join, note, shorten
 from .hooks import explain_non_finite
 from .model import Model
@@ -118,10 +120,11 @@ class Stream:
         raise StopIteration
 
 
-class LanguageModel(Model):
+class LanguageModel(Model[CausalLM, DecoderConfig]):
     """Decoding is greedy unless the caller asks for sampling, whatever the checkpoint's own settings say."""
 
     task = "text"
+    command = "generate"
 
     def generate(self, prompt: Any, max_new_tokens: int = Options.max_new_tokens, **options: Any) -> Any:
         """Continues a text or a list of ids. A list of prompts gives a list. `Options` lists the options."""
@@ -231,7 +234,7 @@ class LanguageModel(Model):
         rows = [Decoded() for _ in prompts]
         texts = [TextStream(self.tokenizer, options.stops, prompt) for prompt in prompts]
         limits = [min(options.max_new_tokens, self.config.context - len(prompt)) for prompt in prompts]
-        step = self._step([len(prompt) for prompt in prompts], max(limits))
+        step = self._step(self.module, [len(prompt) for prompt in prompts], max(limits))
         padded = pad_right(prompts, device=self.device)
         try:
             for index in token_stream(step, padded, rows, limits, self.tokenizer.end_ids, options.sampling()):
@@ -252,6 +255,8 @@ class LanguageModel(Model):
                     yield piece
         except NonFiniteLogits as error:
             ids = torch.tensor([prompts[error.row] + error.token_ids], device=self.device)
-            raise RefzooError(explain_non_finite(self.module, lambda: self._step([ids.shape[1]], 1)(ids))) from None
+            raise RefzooError(
+                explain_non_finite(self.module, lambda: self._step(self.module, [ids.shape[1]], 1)(ids))
+            ) from None
         for prompt, row, text in zip(prompts, rows, texts, strict=True):
             yield Generation(text.text, prompt, row.token_ids, row.stop_reason, self.tokenizer.pieces(row.token_ids))

@@ -1,17 +1,23 @@
 """Opening a checkpoint: as a model, or as one of its parts."""
 
 import os
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
+from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.memory import require_memory
+from refzoo.loaders.other_keys import read_other_keys
 from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
 from refzoo.loaders.sources import Source, open_source, resolve_source
+from refzoo.loaders.stored import require_readable
 from refzoo.loaders.tokenizer import Tokenizer
 from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
+from refzoo.models import ModelConfig, ModelModule
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .decision import DecisionModel
@@ -19,18 +25,27 @@ from .extras import require_extra
 from .fast.dense import speed_up_rows
 from .fast.packed import pack, packed_bytes
 from .language import LanguageModel
-from .model import Model
+from .model import AnyModel, Model, can_fuse, require_fusable
 from .speech import SpeechModel
 
-WRAPPERS: dict[Task, type[Model]] = {wrapper.task: wrapper for wrapper in (LanguageModel, DecisionModel, SpeechModel)}
-DTYPES = {
-    **dict.fromkeys(("float32", "f32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "f16", "fp16"), torch.float16),
-    **dict.fromkeys(("float64", "f64", "fp64"), torch.float64),
-}
 Device = torch.device | str
-DType = torch.dtype | str
+LoadedModel = LanguageModel | DecisionModel | SpeechModel
+WRAPPERS: dict[Task, type[LoadedModel]] = {
+    LanguageModel.task: LanguageModel,
+    DecisionModel.task: DecisionModel,
+    SpeechModel.task: SpeechModel,
+}
+
+
+class LoadOptions(TypedDict, total=False):
+    """What the functions that take a source or a loaded model pass on to `load`."""
+
+    device: Device
+    dtype: DType
+    packed: bool
+    fused: bool | None
+    tokenizer: Source | Tokenizer | None
+    revision: str | None
 
 
 def load(
@@ -42,65 +57,84 @@ def load(
     tokenizer: Source | Tokenizer | None = None,
     encoder: bool = True,
     cuda_graph: bool = False,
+    fused: bool | None = None,
     revision: str | None = None,
-) -> Any:
+) -> LoadedModel:
     """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
 
-    With `packed`, quantised and 16-bit matrices stay as they are stored. `tokenizer` replaces the
-    checkpoint's own. With `encoder=False`, a speech model is its decoder alone. `cuda_graph`
-    decodes with a static cache and a CUDA graph. `revision` is a commit, a branch or a tag on the hub.
+    With `packed`, quantised and 16-bit matrices stay as they are stored. `fused` decodes in compiled code, on the
+    CPU in float32, and by default comes with `packed`. `cuda_graph` decodes with a static cache and a CUDA graph.
+    `tokenizer` replaces the checkpoint's own. With `encoder=False`, a speech model is its decoder alone.
+    `revision` is a commit, a branch or a tag on the hub.
     """
-    device, dtype = parse_device(device), parse_dtype(dtype)
+    device = parse_device(device)
+    dtype = parse_dtype(dtype)
     require(not (packed and cuda_graph), "cuda_graph needs dense weights; leave out packed")
+    require(not (fused and cuda_graph), "fused and cuda_graph are two ways to decode; choose one")
     if packed and device.type == "cpu":
         require_extra("fast", "packed=True")
+    if fused:
+        require_fusable(device, dtype)
+
     container, where, commit = resolve_source(source, revision=revision)
     checkpoint = read_checkpoint(container)
-    with blame(checkpoint.container):
-        require(encoder or hasattr(checkpoint.config, "encoder"), "encoder=False is for speech models")
-        if not isinstance(tokenizer, Tokenizer):
-            tokenizer = read_tokenizer(checkpoint.container) if tokenizer is None else load_tokenizer(tokenizer)
-        planned = plan(checkpoint) if encoder else plan(checkpoint, encoder=None)
-    name, metadata = str(checkpoint.container), checkpoint.metadata
-    del checkpoint, container  # a GGUF's header, with its vocabulary, takes tens of megabytes
+    name = str(container)
+    wrapper = WRAPPERS[architecture_of(checkpoint.config).task]
+    if fused and not wrapper.decodes:
+        warnings.warn(f"{name}: a {wrapper.task} model takes no decode step, so fused changes nothing", stacklevel=2)
     with blame(name):
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = read_tokenizer(container) if tokenizer is None else load_tokenizer(tokenizer)
+        planned = plan(checkpoint, narrow=None if encoder else wrapper._without_encoder)
+        metadata = checkpoint.metadata
+        other_keys = read_other_keys(container, planned.module.config)
+        del checkpoint, container  # A GGUF's header, with its vocabulary, takes tens of megabytes.
         module = _materialise(planned, device, dtype, packed)
-    model = WRAPPERS[architecture_of(module.config).task](module, tokenizer, metadata, where)
-    model.stored, model.cuda_graph = planned.stored, cuda_graph
+    if wrapper.decodes:
+        speed_up_rows(module)
+
+    model = wrap(module, tokenizer, metadata, where)
+    model.stored = planned.stored
+    model.other_keys = other_keys
     model.revision = commit
+    model.cuda_graph = cuda_graph
+    model.fused = packed and can_fuse(device, dtype) if fused is None else fused
     return model
 
 
-def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> Any:
+def wrap(module: ModelModule, tokenizer: Tokenizer, metadata: dict[str, Any], source: str = "") -> LoadedModel:
+    """The module in the wrapper of its task."""
+    wrapper: Callable[..., LoadedModel] = WRAPPERS[architecture_of(module.config).task]
+    return wrapper(module, tokenizer, metadata, source)
+
+
+def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> ModelModule:
     module, stored = planned
-    needs = {"packed=True or --packed": packed_bytes(module, stored, dtype, device)}
-    needs["dtype bfloat16"] = dense_bytes(module, torch.bfloat16)
-    require_memory(needs["packed=True or --packed"] if packed else dense_bytes(module, dtype), device, needs)
+    as_packed = packed_bytes(module, stored, dtype, device)
+    smaller = {"packed=True or --packed": as_packed, "dtype bfloat16": dense_bytes(module, torch.bfloat16)}
+    require_memory(as_packed if packed else dense_bytes(module, dtype), device, smaller)
     if packed:
         pack(module, stored, dtype, device)
     fill(module, stored, dtype, device)
-    speed_up_rows(module)
     return module
 
 
-def as_model(model: Model | Source, **options: Any) -> Any:
+def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyModel:
     """`options` are for loading. A model that is already loaded must not contradict them."""
-    known = ("device", "dtype", "packed", "tokenizer", "revision")
-    require(
-        options.keys() <= set(known),
-        f"unknown option {', '.join(options.keys() - known)}; loading takes {', '.join(known)}",
-    )
+    known = list(LoadOptions.__annotations__)
+    unknown = [name for name in options if name not in known]
+    require(not unknown, f"unknown option {', '.join(unknown)}; loading takes {', '.join(known)}")
     if not isinstance(model, Model):
         return load(model, **options)
-    same_device = parse_device(options.get("device", model.device)).type == model.device.type
-    fits = (
-        same_device and parse_dtype(options.get("dtype", model.dtype)) == model.dtype and not options.get("tokenizer")
-    )
-    require(fits, "the model is already loaded; give its device, dtype and tokenizer to refzoo.load")
-    require(
-        options.get("revision") in (None, model.revision),
-        "the model is already loaded; give its revision to refzoo.load",
-    )
+    agrees = {
+        "device": parse_device(options.get("device", model.device)).type == model.device.type,
+        "dtype": parse_dtype(options.get("dtype", model.dtype)) == model.dtype,
+        "fused": options.get("fused") in (None, model.fused),
+        "tokenizer": options.get("tokenizer") is None,
+        "revision": options.get("revision") in (None, model.revision),
+    }
+    for name, is_so in agrees.items():
+        require(is_so, f"the model is already loaded; give its {name} to refzoo.load")
     return model
 
 
@@ -116,15 +150,16 @@ def load_state_dict(
 
     With `names="file"` they are as the file has them, which works for any architecture.
     """
-    device, dtype = parse_device(device), parse_dtype(dtype)
+    device = parse_device(device)
+    dtype = parse_dtype(dtype)
     container = open_source(source, revision=revision)
     require(names in ("module", "file"), f"names must be 'module' or 'file', not {names!r}")
     with blame(container):
         if names == "module":
             return dict(_materialise(plan(read_checkpoint(container)), device, dtype, packed=False).state_dict())
-        stored, tensors = container.tensors(), {}
-        for tensor in stored.values():
-            tensor.check_readable()
+        stored = container.tensors()
+        require_readable(stored.values())
+        tensors = {}
         values = sum(tensor.numel for tensor in stored.values())
         require_memory(values * dtype.itemsize, device, {"dtype bfloat16": values * 2})
         with progress("Loading", "bytes", total=values * dtype.itemsize) as bar:
@@ -134,7 +169,7 @@ def load_state_dict(
         return tensors
 
 
-def load_config(source: Source, *, revision: str | None = None) -> Any:
+def load_config(source: Source, *, revision: str | None = None) -> ModelConfig:
     """The config of `refzoo.models` that builds this checkpoint's module."""
     return read_checkpoint(open_source(source, headers_only=True, revision=revision)).config
 
@@ -144,13 +179,6 @@ def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
     is_file = isinstance(path, str) and os.path.basename(path) == "tokenizer.json" and os.path.isfile(path)
     place = os.path.dirname(os.path.abspath(path)) if is_file else source
     return read_tokenizer(open_source(place, headers_only=True, revision=revision))
-
-
-def parse_dtype(dtype: DType) -> torch.dtype:
-    found = DTYPES.get(str(dtype).lower().removeprefix("torch."))
-    if found is None:
-        raise RefzooError(f"the dtype must be float32, bfloat16, float16 or float64, not {dtype}")
-    return found
 
 
 def parse_device(device: Device) -> torch.device:

@@ -1,39 +1,57 @@
-"""What the three wrappers share."""
+"""What the wrappers share."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 
+from refzoo.loaders.dtypes import dtype_name
+from refzoo.loaders.other_keys import OtherKeys
 from refzoo.loaders.registry import Task
 from refzoo.loaders.saving import save
 from refzoo.loaders.sources import Source
 from refzoo.loaders.stored import Stored
 from refzoo.loaders.tokenizer import Tokenizer
+from refzoo.loaders.wrappers import unwrapped
+from refzoo.models import ModelConfig, ModelModule
+from refzoo.ops.errors import RefzooError
 
 from .display import Shown, facts
-from .fast.fast_steps import choose_step
-from .steps import CachedStep
+from .extras import require_extra
+from .fast.graph_step import GraphStep
+from .fast.packed import Packed
+from .steps import PREFILL_TOKENS, CachedStep, Decodable
+
+Module = TypeVar("Module", bound=ModelModule, covariant=True)
+Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 
 
-class Model(Shown):
+class Model(Shown, Generic[Module, Config]):
     """A module with its tokenizer. `refzoo.load` makes one; so can anyone who has both."""
 
     task: ClassVar[Task]
-    fused = True  # on the CPU, decode in compiled code while no hook watches the modules
-    cuda_graph = False  # decode with a static cache, as a CUDA graph
+    command: ClassVar[str]  # the one that runs this kind of model
+    decodes: ClassVar[bool] = True  # whether it makes its output a token at a time
+    fused = False  # On the CPU, decode in compiled code that restates the modules.
+    cuda_graph = False  # Decode with a static cache, as a CUDA graph.
     revision: str | None = None  # the commit that a model from the hub was loaded at
 
     def __init__(
-        self, module: Any, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""
+        self, module: Module, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""
     ) -> None:
-        self.module, self.tokenizer, self.metadata, self.source = module, tokenizer, metadata or {}, source
+        self.module = module
+        self.tokenizer = tokenizer
+        self.metadata = metadata or {}
+        self.source = source
         self.stored: dict[str, Stored] = {}  # where and how the checkpoint holds each weight
+        self.other_keys = OtherKeys()
+        self._reasons_given: set[str] = set()
 
     @property
-    def config(self) -> Any:
-        return self.module.config
+    def config(self) -> Config:
+        return cast(Config, unwrapped(self.module).config)
 
     @property
     def name(self) -> str:
@@ -49,26 +67,56 @@ class Model(Shown):
 
     @property
     def packed(self) -> bool:
-        return any(hasattr(module, "pieces") for module in self.module.modules())
+        return any(isinstance(module, Packed) for module in self.module.modules())
 
     def save(self, path: Source, quant: str | None = None) -> Path:
         """Writes a GGUF if the name ends in .gguf, else a hub folder. With no `quant`, the module's dtype is kept."""
-        return save(self.module, self.tokenizer, self.metadata | {"name": self.name}, path, quant)
+        metadata = self.metadata | {"name": self.name}
+        return save(self.module, self.tokenizer, metadata, path, quant, other_keys=self.other_keys)
 
-    def _step(self, lengths: Sequence[int], new_tokens: int, **bound: Any) -> CachedStep:
-        return choose_step(self, lengths, new_tokens, **bound)
+    @classmethod
+    def _without_encoder(cls, config: ModelConfig) -> ModelConfig:
+        raise RefzooError("encoder=False is for speech models")
 
-    def _facts(self) -> dict[str, Any]:
-        return {
-            "architecture": self.config.model_type,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "device": str(self.device),
-        }
+    def _step(self, module: Decodable, lengths: Sequence[int], new_tokens: int, **bound: object) -> CachedStep:
+        """The modules' own step, unless the user has asked for one that restates them."""
+        if self.cuda_graph:
+            return GraphStep(module, lengths, new_tokens, **bound)
+        if self.fused:
+            try:
+                require_fusable(self.device, self.dtype)
+            except RefzooError as error:
+                self._give_way(str(error))
+            else:
+                from .fast.fused_step import FusedStep  # This imports numba.
+
+                return FusedStep(module, lengths, self._give_way, **bound)
+        return CachedStep(module, lengths, PREFILL_TOKENS, **bound)
+
+    def _give_way(self, reason: str) -> None:
+        if reason not in self._reasons_given:
+            self._reasons_given.add(reason)
+            warnings.warn(f"the fused step gives way to the modules: {reason}", stacklevel=2)
+
+    def _facts(self) -> dict[str, str]:
+        return {"architecture": self.config.model_type, "dtype": dtype_name(self.dtype), "device": str(self.device)}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {', '.join(self._facts().values())})"
 
     def _html(self) -> str:
-        return facts(
-            f"{type(self).__name__}: {self.name}", self._facts() | vars(self.config) | {"tokenizer": self.tokenizer}
-        )
+        shown = {**self._facts(), **vars(self.config), "tokenizer": self.tokenizer}
+        return facts(f"{type(self).__name__}: {self.name}", shown)
+
+
+AnyModel = Model[ModelModule, ModelConfig]
+
+
+def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32
+
+
+def require_fusable(device: torch.device, dtype: torch.dtype) -> None:
+    if not can_fuse(device, dtype):
+        raise RefzooError(f"fused=True needs float32 on the CPU, not {dtype_name(dtype)} on {device}")
+    require_extra("fast", "fused=True")

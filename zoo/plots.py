@@ -15,8 +15,8 @@ from refzoo.loaders.weights import plan
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
+from .arguments import require_count
 from .audio import read_chunk
-from .decoding import require_count
 from .display import shorten
 from .extras import require_extra
 from .goldens.runs import split_key
@@ -87,7 +87,7 @@ def attention(model: Any, prompt: Any, layer: int = 0, head: int | None = None, 
 def logit_lens(model: Any, prompt: Any, every: int = 1, ax: Axes = None) -> Axes:
     """The token that each layer's output would predict, read through the final norm and the head."""
     _of_task(model, "text")
-    require_count("every", every)
+    every = require_count("every", every)
     ids, module = model.prompt_ids(prompt), model.module
     with capture(module, "model.layers.*") as seen:
         model.logits(ids)

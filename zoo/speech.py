@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,14 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from refzoo.loaders.progress import progress
+from refzoo.models import CohereAsr, CohereAsrConfig, ModelConfig
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.log_mel import SAMPLE_RATE
 
+from .arguments import require_count
 from .audio import Audio, Rate, as_clips, chunks, clip_name, is_one_clip, is_silent
 from .batching import groups
-from .decoding import Decoded, NonFiniteLogits, generate_tokens, require_count
+from .decoding import Decoded, NonFiniteLogits, generate_tokens
 from .hooks import explain_non_finite
 from .model import Model
 from .transcript import Chunk, Transcript, clock, loops
@@ -39,8 +42,14 @@ def pad_clips(
     return samples.to(device), torch.tensor([len(clip) for clip in clips], device=device)
 
 
-class SpeechModel(Model):
+class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
     task = "speech"
+    command = "transcribe"
+
+    @classmethod
+    def _without_encoder(cls, config: ModelConfig) -> ModelConfig:
+        assert isinstance(config, CohereAsrConfig)
+        return replace(config, encoder=None)
 
     def transcribe(
         self,
@@ -109,7 +118,7 @@ class SpeechModel(Model):
             # Whole seconds: with a new width for every batch, the heap fragments and memory creeps up.
             padded = pad_clips(clips, self.device, SAMPLE_RATE if len(clips) > 1 else 1)
             memory = self.module.encode(*padded, dither)
-            step = self._step([len(ids)] * len(clips), tokens, memory=memory)
+            step = self._step(self.module, [len(ids)] * len(clips), tokens, memory=memory)
             return generate_tokens(step, torch.tensor([ids] * len(clips), device=self.device), tokens, self.end_ids)
 
         try:

@@ -1,26 +1,32 @@
 """A module and its cache, as a step for the generation loop."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from refzoo.models import CausalLM, CohereAsr
 from refzoo.ops import KVCache
 
-PIECE = 512  # prompt tokens a row in one pass; attention's mask grows with this times the length
+Decodable = CausalLM | CohereAsr
+PREFILL_TOKENS = 512  # a row, in one pass
 ROOM = 256  # slots for new tokens before the cache first grows
 
 
 class CachedStep:
     """Takes a prompt [B, T], padded on the right to rows of `lengths`, and then one new column at a time.
 
-    `module` needs `new_cache(batch, capacity)` and a forward with `cache` and `keep`. It is also
-    given `bound` on every call, such as the `memory` of the speech model.
+    `module` needs `new_cache(batch, capacity)` and a forward with `cache` and `keep`, and with `lengths` if its
+    cache cannot rewind. It is also given `bound` on every call, such as the `memory` of the speech model.
     """
 
-    def __init__(self, module: Any, lengths: Sequence[int] | None = None, piece: int = PIECE, **bound: Any) -> None:
-        self.module, self.lengths, self.piece, self.bound = module, lengths, piece, bound
+    def __init__(
+        self, module: Decodable, lengths: Sequence[int] | None = None, piece: int = PREFILL_TOKENS, **bound: object
+    ) -> None:
+        self.module = module
+        self.lengths = lengths
+        self.piece = piece
+        self.bound = bound
         self.cache: KVCache | None = None
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -37,9 +43,12 @@ class CachedStep:
         last: dict[int, Tensor] = {}
         for start in range(0, ids.shape[1], self.piece):
             part = ids[:, start : start + self.piece]
+            real = (torch.tensor(lengths, device=ids.device) - start).clamp(0, part.shape[1])
             ending = [row for row, length in enumerate(lengths) if start < length <= start + self.piece]
-            keep = (torch.tensor(lengths, device=ids.device)[:, None] - 1 - start).clamp(0, part.shape[1] - 1)
-            logits = self.module(part, cache=cache, keep=keep if ending else keep[:, :0], **self.bound)
+            keep = (real[:, None] - 1).clamp(min=0)
+            # Padding must not reach a state from which it cannot be dropped again.
+            padding = {} if cache.can_rewind else {"lengths": real}
+            logits = self.module(part, cache=cache, keep=keep if ending else keep[:, :0], **padding, **self.bound)
             last |= {row: logits[row, 0] for row in ending}
         cache.rewind(lengths)
         return torch.stack([last[row] for row in range(len(ids))])

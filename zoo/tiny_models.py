@@ -11,54 +11,17 @@ import torch
 from tokenizers import AddedToken, pre_tokenizers
 from torch import nn
 
-from refzoo.loaders.registry import architecture_of
+from refzoo.loaders.registry import TINY_ALIASES, architecture_of, tiny_configs
 from refzoo.loaders.sources import Source
 from refzoo.loaders.tokenizer import Tokenizer
 from refzoo.loaders.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend, sentencepiece_backend
-from refzoo.models import CohereAsrConfig, ConformerConfig, Decision2Config, LlamaConfig, Qwen3Config
 from refzoo.models.cohere_asr import LANGUAGES
 from refzoo.ops.errors import require
 
-from .decoding import require_count
-from .loading import WRAPPERS
+from .arguments import require_count
+from .loading import LoadedModel, wrap
 from .questions import OPTION, PREFIX, SUFFIX
 
-# Rows of 256 values let every block type be used, and sizes differ so that a swap of two shows.
-_TEXT: dict[str, Any] = {
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "max_position_embeddings": 8192,
-}
-_ENCODER = ConformerConfig(
-    hidden_size=96, intermediate_size=384, num_hidden_layers=2, num_attention_heads=3, subsampling_conv_channels=16
-)
-CONFIGS: dict[str, Any] = {
-    "qwen3": Qwen3Config(**_TEXT, tie_word_embeddings=True),
-    "llama": LlamaConfig(**_TEXT),
-    "decision2": Decision2Config(
-        backbone=Qwen3Config(**_TEXT, tie_word_embeddings=True), head_dim=96, score_bias={3: (0.25, -0.5, 0.25)}
-    ),
-    "cohere_asr": CohereAsrConfig(
-        vocab_size=512,
-        hidden_size=64,
-        intermediate_size=160,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=256,
-        encoder=_ENCODER,
-    ),
-}
-ALIASES = {
-    "decision": "decision2",
-    "decision_2.0": "decision2",
-    "cohere": "cohere_asr",
-    "cohere_transcribe": "cohere_asr",
-}
 COMMON_WORDS = "the of and to in is it you that was for on are with as be at this have from or by not what can"
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -70,22 +33,23 @@ SPEECH_CONTROLS = (
 
 
 def tiny(architecture: str, out: Source, seed: int = 0, quant: str | None = None) -> Path:
-    """Writes a random "qwen3", "llama", "decision2" or "cohere_asr" model, as a GGUF or a folder."""
+    """Writes a random model of any `model_type` that refzoo runs, as a GGUF or a folder."""
     return tiny_model(architecture, seed).save(out, quant)
 
 
-def tiny_model(architecture: str, seed: int = 0, **changes: Any) -> Any:
+def tiny_model(architecture: str, seed: int = 0, **changes: Any) -> LoadedModel:
     """`changes` replace fields of the config."""
-    name = str(architecture).lower().replace("-", "_")
-    name = ALIASES.get(name, name)
-    require(name in CONFIGS, f"the architecture {architecture!r} is not one of {', '.join(CONFIGS)}")
-    require_count("seed", seed, least=0)
-    config = replace(CONFIGS[name], **changes)
+    configs = tiny_configs()
+    spelt = str(architecture).lower().replace("-", "_")
+    name = TINY_ALIASES.get(spelt, spelt)
+    require(name in configs, f"the architecture {architecture!r} is not one of {', '.join(configs)}")
+    seed = require_count("seed", seed, least=0)
+    config = replace(configs[name], **changes)
     kind = architecture_of(config)
     with torch.random.fork_rng(devices=[]):
-        module = kind.module(config).eval()
-    tokenizer = _speech_tokenizer() if kind.task == "speech" else _text_tokenizer()
-    return WRAPPERS[kind.task](randomise(module, seed), tokenizer, {"name": f"tiny-{name}"})
+        module = kind.build(config).eval()
+    randomise(module, seed)
+    return wrap(module, TOKENIZERS[kind.task](), {"name": f"tiny-{name}"})
 
 
 @torch.no_grad()
@@ -117,9 +81,9 @@ def _text_tokenizer() -> Tokenizer:
     backend = byte_level_backend(vocabulary, [(piece[:-1], piece[-1]) for piece in merged], PRE_TOKENIZERS["qwen2"])
     backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    return Tokenizer(
-        backend, named=named, end_ids=tuple(map(backend.token_to_id, named.values())), chat_template=CHAT_TEMPLATE
-    )
+    tokenizer = Tokenizer(backend, named=named, chat_template=CHAT_TEMPLATE)
+    tokenizer.end_ids = tuple(map(tokenizer.token_id, named.values()))
+    return tokenizer
 
 
 def _speech_tokenizer() -> Tokenizer:
@@ -143,3 +107,6 @@ def _speech_tokenizer() -> Tokenizer:
         "unk_token": "<unk>",
     }
     return Tokenizer(backend, named=named, end_ids=(vocabulary["<|endoftext|>"],))
+
+
+TOKENIZERS = {"text": _text_tokenizer, "decision": _text_tokenizer, "speech": _speech_tokenizer}

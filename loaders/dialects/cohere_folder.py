@@ -7,16 +7,19 @@ from typing import Any
 from refzoo.models import CohereAsrConfig, ConformerConfig
 from refzoo.models.cohere_asr import LANGUAGES
 from refzoo.models.conformer import SUBSAMPLING
+from refzoo.ops.errors import RefzooError
 from refzoo.ops.feed_forward import ACTIVATIONS
 from refzoo.ops.log_mel import FFT_SIZE, HOP, PRE_EMPHASIS, SAMPLE_RATE, WINDOW
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..folder_writer import dtype_name, own_section, read_own_metadata, write_weights
+from ..folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from ..folders import Folder
 from ..json_files import write_json
 from ..settings import Settings
 from ..tokenizer import token_id_settings, write_tokenizer
 from .cohere_names import HUB
+from .refusals import NO_ENCODER
+from .tables import Row
 
 DECODER_SIZES = {
     "hidden_size": "hidden_size",
@@ -92,7 +95,8 @@ def read(folder: Folder) -> Checkpoint:
         settings.expect(CHUNKING | {"sample_rate": SAMPLE_RATE})
         config = _read_flat(settings) if "encoder_config" in settings else _read_published(settings)
         config = replace(config, languages=tuple(settings.texts("supported_languages", list(LANGUAGES))))
-        config, metadata = _with_front_end(config, settings.section("preprocessor")), read_own_metadata(settings)
+        config = _with_front_end(config, settings.section("preprocessor"))
+        metadata = read_own_metadata(settings)
     with folder.settings("preprocessor_config.json", optional=True) as settings:
         config = _with_front_end(config, settings)
     with folder.settings("processor_config.json", optional=True) as settings:
@@ -101,19 +105,24 @@ def read(folder: Folder) -> Checkpoint:
     def weights() -> Weights:
         # The stored filterbank and window are rounded to BF16. Like transformers, we compute both afresh.
         stored = {name: tensor for name, tensor in folder.tensors().items() if "preprocessor.featurizer." not in name}
-        if "model.decoder.norm.weight" in stored:  # save_pretrained(save_original_format=False)
-            return Weights(stored, str)
-        return Weights(stored, _prefixed if _prefixed("model.decoder.norm.weight") in stored else HUB)
+        if "model.decoder.norm.weight" in stored:  # transformers saved it with save_original_format=False.
+            return Weights(stored, Row)
+        if _prefixed("model.decoder.norm.weight") in stored:
+            return Weights(stored, lambda name: Row(_prefixed(name)))
+        return Weights(stored, HUB.row)
 
     return Checkpoint(folder, config, weights, metadata, ties_equal_copies=True)
 
 
 def _prefixed(name: str) -> str:
-    return "model." * name.startswith("model.") + HUB(name)
+    """The published name, with the prefix that transformers gives it when it saves."""
+    published = HUB.row(name).name
+    return f"model.{published}" if name.startswith("model.") else published
 
 
 def _read_published(settings: Settings) -> CohereAsrConfig:
-    encoder, outer = settings.section("encoder"), settings.section("transf_decoder")
+    encoder = settings.section("encoder")
+    outer = settings.section("transf_decoder")
     decoder = outer.section("config_dict")
     encoder.expect(PUBLISHED_ENCODER)
     outer.expect({"pre_ln_final_layer_norm": True})
@@ -156,9 +165,10 @@ def _with_front_end(config: CohereAsrConfig, settings: Settings) -> CohereAsrCon
     return replace(config, dither=settings.number("dither", config.dither, above=-1e-30))
 
 
-def write(export: Export, root: Path) -> None:
-    config: CohereAsrConfig = export.config
-    assert config.encoder
+def write(export: Export[CohereAsrConfig], root: Path) -> None:
+    config = export.config
+    if not config.encoder:
+        raise RefzooError(NO_ENCODER)
     ids = token_id_settings(export.tokenizer) | {"decoder_start_token_id": export.tokenizer.token_id("▁")}
     no_dropout = dict.fromkeys(
         ("dropout", "dropout_positions", "layerdrop", "activation_dropout", "attention_dropout"), 0.0
@@ -167,10 +177,10 @@ def write(export: Export, root: Path) -> None:
         "architectures": ["CohereAsrForConditionalGeneration"],
         "model_type": "cohere_asr",
         **{key: getattr(config, key) for key in (*DECODER_SIZES, "vocab_size", "hidden_act")},
-        "tie_word_embeddings": False,  # the head is stored as a copy, as in the published file
+        "tie_word_embeddings": False,  # The head is stored as a copy, as in the published file.
         "encoder_config": {"model_type": "parakeet_encoder"} | vars(config.encoder) | FLAT_ENCODER | no_dropout,
         "supported_languages": config.languages,
-        "dtype": dtype_name(export),
+        "dtype": stored_dtype(export),
     }
     write_json(root / "config.json", keys | ids | own_section(export))
     write_json(root / "generation_config.json", ids)

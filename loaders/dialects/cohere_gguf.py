@@ -10,15 +10,16 @@ import torch
 from refzoo.models import CohereAsrConfig, ConformerConfig
 from refzoo.models.cohere_asr import LANGUAGES
 from refzoo.models.conformer import SUBSAMPLING
-from refzoo.ops.errors import blame, require
+from refzoo.ops.errors import RefzooError, blame, require
 from refzoo.ops.feed_forward import ACTIVATIONS
 from refzoo.ops.log_mel import FFT_SIZE, HOP, PRE_EMPHASIS, SAMPLE_RATE, WINDOW, mel_filterbank
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..gguf_writer import descriptive_metadata, entries, general_keys, plain_entry, write_gguf
+from ..gguf_writer import descriptive_metadata, entries, plain_entry, write_model
 from ..sources import Gguf
 from ..tokenizer_gguf import tokenizer_metadata
 from .cohere_names import TRANSCRIBE_CPP
+from .refusals import NO_ENCODER
 
 ENCODER_SIZES = {
     "hidden_size": "encoder.d_model",
@@ -58,12 +59,13 @@ def recognise(file: Gguf) -> bool:
 
 def read(file: Gguf) -> Checkpoint:
     with blame(file):
-        keys, front_end = file.settings("stt.cohere."), file.settings("stt.frontend.")
+        keys = file.settings("stt.cohere.")
+        front_end = file.settings("stt.frontend.")
         keys.expect(FIXED | {"decoder.activation": tuple(ACTIVATIONS)})
         front_end.expect(FRONT_END)
         embedding = file.stored.get("dec.embed.token.weight")
-        require(embedding and embedding.numel and embedding.shape, "the tensor dec.embed.token.weight is missing")
-        assert embedding
+        if not (embedding and embedding.numel and embedding.shape):
+            raise RefzooError("the tensor dec.embed.token.weight is missing")
         encoder = keys.sizes(ENCODER_SIZES)
         config = CohereAsrConfig(
             **keys.sizes(DECODER_SIZES),
@@ -76,15 +78,15 @@ def read(file: Gguf) -> Checkpoint:
         # The dither here is transcribe.cpp's own, not the model's. The other three cannot change a greedy result.
         front_end.refuse_unread(harmless=("dither",))
         keys.refuse_unread(harmless=("head.log_softmax", "encoder.pos_emb_max_len", "decoder_start_token_id"))
-        weights = Weights(
-            {name: tensor for name, tensor in file.stored.items() if name not in RECOMPUTED}, TRANSCRIBE_CPP
-        )
+        used = {name: tensor for name, tensor in file.stored.items() if name not in RECOMPUTED}
+        weights = Weights(used, TRANSCRIBE_CPP.row)
         return Checkpoint(file, config, lambda: weights, descriptive_metadata(file))
 
 
-def write(export: Export, path: Path) -> None:
-    config: CohereAsrConfig = export.config
-    assert config.encoder
+def write(export: Export[CohereAsrConfig], path: Path) -> None:
+    config = export.config
+    if not config.encoder:
+        raise RefzooError(NO_ENCODER)
     mels = config.encoder.num_mel_bins
     cause = "the head (proj_out.weight) differs from the embedding, and transcribe.cpp's GGUF has no place for it"
     require(config.tie_word_embeddings, f"{cause}; save a folder instead")
@@ -100,18 +102,22 @@ def write(export: Export, path: Path) -> None:
         "head.log_softmax": True,
     }
     metadata = {
-        **general_keys(export),
         "general.languages": list(config.languages),
-        "stt.variant": "cohere-transcribe-03-2026",
+        "stt.variant": export.other_keys.values.get("stt.variant", "cohere-transcribe-03-2026"),
         **{f"stt.cohere.{key}": value for key, value in keys.items()},
         **{f"stt.frontend.{key}": value for key, value in (FRONT_END | {"num_mels": mels, "dither": 0.0}).items()},
         "refzoo.dither": float(config.dither),
         **tokenizer_metadata(export.tokenizer, config.vocab_size, "bpe"),
     }
-    stored = replace(export, shapes={name: shape for name, shape in export.shapes.items() if shape})  # no batch counts
-    tensors = entries(stored, TRANSCRIBE_CPP, lambda name: _kind(name, len(export.shapes[name]), export.kind))
-    front_end = mel_filterbank(mels), torch.hann_window(WINDOW, periodic=False)
-    write_gguf(path, "cohere_asr", metadata, dict(zip(RECOMPUTED, map(plain_entry, front_end), strict=True)) | tensors)
+    without_batch_counts = replace(export, shapes={name: shape for name, shape in export.shapes.items() if shape})
+    tensors = {
+        "frontend.mel_filterbank": plain_entry(mel_filterbank(mels)),
+        "frontend.window": plain_entry(torch.hann_window(WINDOW, periodic=False)),
+        **entries(
+            without_batch_counts, TRANSCRIBE_CPP, lambda name: _kind(name, len(export.shapes[name]), export.kind)
+        ),
+    }
+    write_model(export, path, "cohere_asr", metadata, tensors)
 
 
 def _kind(name: str, axes: int, wanted: str) -> str:

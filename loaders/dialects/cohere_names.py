@@ -1,6 +1,6 @@
 """Cohere Transcribe's tensors: our name, then the hub folder's and transcribe.cpp's."""
 
-from ..checkpoint import NameTable
+from .tables import Table
 
 Rows = dict[str, tuple[str, str]]
 
@@ -62,5 +62,5 @@ _ALL: Rows = {
     "proj_out": ("log_softmax.mlp.layer0", "head"),
 }
 
-HUB = NameTable({ours: hub for ours, (hub, _) in _ALL.items()})
-TRANSCRIBE_CPP = NameTable({ours: cpp for ours, (_, cpp) in _ALL.items()})
+HUB = Table({ours: hub for ours, (hub, _) in _ALL.items()})
+TRANSCRIBE_CPP = Table({ours: cpp for ours, (_, cpp) in _ALL.items()})

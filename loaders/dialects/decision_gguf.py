@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from refzoo.models import Decision2Config
+from refzoo.models import Decision2Config, DecoderConfig
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import blame, require
 
-from ..checkpoint import Checkpoint, Export, NameTable, Weights, within
+from ..checkpoint import Checkpoint, Export, Weights
+from ..families import FAMILIES, Family, family_in_gguf, family_of
 from ..gguf_writer import descriptive_metadata, entries
 from ..settings import Settings
 from ..sources import Gguf
-from .text_gguf import BACKBONE, backbone_tensors, read_backbone, write_backbone
+from .tables import Table, within
+from .text_gguf import write_backbone
 
 HEAD = {
     "candidate_norm": "option_norm",
@@ -26,11 +28,8 @@ HEAD = {
     "query_mlp": "query_mlp",
     "scalar": "scorer_out",
 }
-UPSTREAM = NameTable(BACKBONE | within("head.", "decision.", HEAD))
-PUBLISHER = NameTable(BACKBONE | within("head.", "decision2.", {name: name for name in HEAD}))
-# By backbone. No other runtime has this head on Llama, so that name is ours, and they refuse the file.
-ARCHITECTURES = {"qwen3": "vllm-decision2", "llama": "refzoo-decision2-llama"}
-BACKBONES = {name: backbone for backbone, name in ARCHITECTURES.items()} | {"qwen3": "qwen3"}
+UPSTREAM_HEAD = within("head.", "decision.", HEAD)
+PUBLISHER_HEAD = within("head.", "decision2.", {name: name for name in HEAD})
 
 # llama-server cuts the output at `sep`, tokenizes the parts alone, and reads the last token of each marked one.
 # Marked parts that touch would fuse, so each option's opening tag is a part of its own.
@@ -54,19 +53,38 @@ SYSTEMONE = r"""
 """.strip()
 
 
+def upstream_name(family: Family[DecoderConfig]) -> str:
+    """Where no other runtime has this head on the backbone, the name is ours, so that they refuse the file."""
+    return family.decision_names.gguf if family.decision_names else f"refzoo-decision2-{family.config.model_type}"
+
+
+def _backbone_family(file: Gguf) -> Family[DecoderConfig] | None:
+    """The publisher's file has its backbone's name, and only its tensors or a key tell it from a language model."""
+    has_head = any(name.startswith("decision2.") for name in file.stored)
+    has_key = f"{file.architecture}.decision.type" in file.metadata
+    family = family_in_gguf(file.architecture)
+    if family and (has_head or has_key):
+        return family
+    return next((family for family in FAMILIES.values() if upstream_name(family) == file.architecture), None)
+
+
 def recognise(file: Gguf) -> bool:
-    has_head = any(name.startswith("decision2.") for name in file.stored) or "qwen3.decision.type" in file.metadata
-    return file.architecture in ARCHITECTURES.values() or (file.architecture == "qwen3" and has_head)
+    return _backbone_family(file) is not None
 
 
 def read(file: Gguf) -> Checkpoint:
+    family = _backbone_family(file)
+    assert family
     with blame(file):
-        names = PUBLISHER if file.architecture == "qwen3" else UPSTREAM
-        keys, own = file.settings(f"{file.architecture}."), file.settings("refzoo.")
-        backbone = read_backbone(file, keys, BACKBONES[file.architecture])
+        keys = file.settings(f"{file.architecture}.")
+        own = file.settings("refzoo.")
+        backbone = family.gguf.read(file, keys, family.config)
+        head_rows = UPSTREAM_HEAD if file.architecture == upstream_name(family) else PUBLISHER_HEAD
+        table = Table(family.backbone_rows(backbone) | head_rows)
         keys.expect({"decision.type": ("vllm-decision2", "decision2"), "pooling_type": 0, "embedding_length_out": 1})
-        key_matrix = file.stored.get(names("head.key.weight"))
-        require(key_matrix or "decision.head_dim" in keys, f"the tensor {names('head.key.weight')} is missing")
+        key_name = table.row("head.key.weight").name
+        key_matrix = file.stored.get(key_name)
+        require(key_matrix or "decision.head_dim" in keys, f"the tensor {key_name} is missing")
         temperatures = keys.under("decision.temperature.")
         context = backbone.max_position_embeddings
         config = Decision2Config(
@@ -80,7 +98,7 @@ def read(file: Gguf) -> Checkpoint:
         )
         temperatures.refuse_unread()
         keys.refuse_unread()
-        weights = Weights(backbone_tensors(file, backbone), names)
+        weights = Weights(family.gguf.tensors(file, backbone), table.row)
         return Checkpoint(file, config, lambda: weights, descriptive_metadata(file))
 
 
@@ -91,24 +109,28 @@ def _read_score_bias(keys: Settings) -> dict[int, tuple[float, ...]]:
     return bias
 
 
-def write(export: Export, path: Path) -> None:
-    config: Decision2Config = export.config
+def write(export: Export[Decision2Config], path: Path) -> None:
+    config = export.config
     backbone = config.backbone
-    if backbone.model_type != "qwen3":
-        warnings.warn(
-            "no other runtime knows a decision head on Llama, so only refzoo will load this file", stacklevel=2
-        )
+    family = family_of(backbone)
+    architecture = upstream_name(family)
+    if not family.decision_names:
+        cause = f"no other runtime knows a decision head on {backbone.model_type}"
+        warnings.warn(f"{cause}, so only refzoo will load this file", stacklevel=2)
     keys: dict[str, Any] = {
-        "{}.context_length": config.max_input_tokens,
-        "{}.attention.layer_norm_epsilon": float(config.layer_norm_eps),
-        "{}.decision.type": "vllm-decision2",
+        f"{architecture}.context_length": config.max_input_tokens,
+        f"{architecture}.attention.layer_norm_epsilon": float(config.layer_norm_eps),
+        f"{architecture}.decision.type": "vllm-decision2",
         "tokenizer.chat_template.systemone": SYSTEMONE,
         "tokenizer.chat_templates": [*export.tokenizer.other_templates, "systemone"],
         "refzoo.max_position_embeddings": backbone.max_position_embeddings,
         "refzoo.max_options": config.max_options,
     }
-    keys |= {f"{{}}.decision.temperature.{kind}": float(value) for kind, value in config.temperatures.items()}
+    for kind, temperature in config.temperatures.items():
+        keys[f"{architecture}.decision.temperature.{kind}"] = float(temperature)
     for count, offsets in config.score_bias.items():
-        keys |= {f"{{}}.decision.score_bias.{count}.{level}": float(offset) for level, offset in enumerate(offsets)}
-    tensors = entries(export, UPSTREAM, lambda name: "F32" if name.startswith("head.") else export.kind)
-    write_backbone(export, path, backbone, ARCHITECTURES[backbone.model_type], keys, tensors)
+        for level, offset in enumerate(offsets):
+            keys[f"{architecture}.decision.score_bias.{count}.{level}"] = float(offset)
+    table = Table(family.backbone_rows(backbone) | UPSTREAM_HEAD)
+    tensors = entries(export, table, lambda name: "F32" if name.startswith("head.") else export.kind)
+    write_backbone(export, path, backbone, architecture, keys, tensors)

@@ -7,28 +7,34 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from refzoo.models import Decision2Config
+from refzoo.models import Decision2Config, DecoderConfig
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import require
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..folder_writer import dtype_name, own_section, read_own_metadata, write_weights
+from ..families import family_of
+from ..folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from ..folders import Folder
 from ..json_files import write_json
 from ..settings import Settings
 from ..tokenizer import token_id_settings, write_tokenizer
 from .refusals import ADAPTER
-from .text_folder import config_keys, read_config
+from .tables import Row
+from .text_folder import read_backbone
 
 POINTER = {"decision_format": "vllm-sr-decision", "format_version": 2, "package_schema": "dev2-package/1"}
 HEAD = {"prompt_version": "decision2-segmented-options-global-query-v1", "head_variant": "shared"}
-ARCHITECTURE = "{}-text-endpoints-global-query-shared-bilinear-mlp"
 SCORE_BIAS = {"format": "dev2-score-bias-v1"}
 CALIBRATION = {"calibration_version": "decision2-per-type-temperature/1"}
 
 
 def file_name(name: str) -> str:
-    return name.partition(".")[2]  # `model.` and `head.` are files of their own
+    return name.partition(".")[2]  # The backbone and the head each have files of their own.
+
+
+def architecture_name(backbone: DecoderConfig) -> str:
+    published = family_of(backbone).decision_names
+    return f"{published.package if published else backbone.model_type}-text-endpoints-global-query-shared-bilinear-mlp"
 
 
 def recognise(folder: Folder) -> bool:
@@ -41,23 +47,23 @@ def read(folder: Folder) -> Checkpoint:
         pointer.expect(POINTER)
         require("adapter" not in pointer, ADAPTER)
         pointer.section("tokenizer").expect({"json": "tokenizer.json"})
-        backbone_file, head_file = pointer.section("backbone").get("config", str), pointer.get("model_config", str)
+        backbone_file = pointer.section("backbone").get("config", str)
+        head_file = pointer.get("model_config", str)
         heads = pointer.section("decision_weights")
         files = [*pointer.section("backbone").texts("weights"), heads.get("decision_head", str)]
         heads.refuse_unread()
         calibration = pointer.section("calibration").get("temperature_file", str) if "calibration" in pointer else None
-        limit, manifest = pointer.size("max_input_tokens"), pointer.get("manifest", str, "MODEL_MANIFEST.json")
-        metadata = read_own_metadata(pointer) | (
-            {"name": pointer.get("model_name", str)} if "model_name" in pointer else {}
-        )
+        limit = pointer.size("max_input_tokens")
+        manifest = pointer.get("manifest", str, "MODEL_MANIFEST.json")
+        metadata = read_own_metadata(pointer)
+        if "model_name" in pointer:
+            metadata["name"] = pointer.get("model_name", str)
         eps = pointer.section("refzoo").number("layer_norm_eps", 1e-5)
     with folder.settings(backbone_file) as settings:
-        backbone = read_config(settings)
+        backbone = read_backbone(settings)
     with folder.settings(head_file) as head:
         require(head.get("checkpoint_format", str, "full") == "full", f"checkpoint_format is not 'full': {ADAPTER}")
-        head.expect(
-            HEAD | {"architecture": ARCHITECTURE.format(backbone.model_type), "readout": None, "dec_residual": None}
-        )
+        head.expect(HEAD | {"architecture": architecture_name(backbone), "readout": None, "dec_residual": None})
         sizes = {"head_dim": head.size("head_dim"), "max_options": head.size("max_options", 255)}
     config = Decision2Config(
         backbone=backbone,
@@ -67,7 +73,9 @@ def read(folder: Folder) -> Checkpoint:
         score_bias=_read_score_bias(folder, manifest),
         temperatures=_read_temperatures(folder, calibration) if calibration else {},
     )
-    return Checkpoint(folder, config, lambda: Weights(folder.tensors(files), file_name), metadata)
+    return Checkpoint(
+        folder, config, lambda: Weights(folder.tensors(files), lambda name: Row(file_name(name))), metadata
+    )
 
 
 def _read_score_bias(folder: Folder, manifest_file: str) -> dict[int, tuple[float, ...]]:
@@ -75,7 +83,8 @@ def _read_score_bias(folder: Folder, manifest_file: str) -> dict[int, tuple[floa
         listed = manifest.section("score_bias").get("file", str, "")
     with folder.settings(listed or "score_bias.json", optional=not listed) as settings:
         settings.expect(SCORE_BIAS)
-        offsets, bias = settings.section("offsets"), {}
+        offsets = settings.section("offsets")
+        bias = {}
         require("offsets" in settings or not settings.values, "the key offsets is missing")
         for count in offsets.values:
             levels = Settings({str(i): value for i, value in enumerate(offsets.get(count, list))}, f"offsets.{count}.")
@@ -90,27 +99,26 @@ def _read_temperatures(folder: Folder, name: str) -> dict[str, float]:
         return {kind: settings.section("temperature_by_type").number(kind) for kind in QUESTION_TYPES}
 
 
-def write(export: Export, root: Path) -> None:
-    config: Decision2Config = export.config
+def write(export: Export[Decision2Config], root: Path) -> None:
+    config = export.config
     model_type = config.backbone.model_type
-    if model_type != "qwen3":
-        warnings.warn(
-            "no other runtime knows a decision head on Llama, so only refzoo will load this package", stacklevel=2
-        )
+    family = family_of(config.backbone)
+    if not family.decision_names:
+        cause = f"no other runtime knows a decision head on {model_type}"
+        warnings.warn(f"{cause}, so only refzoo will load this package", stacklevel=2)
     head = [name for name in export.shapes if name.startswith("head.")]
-    write_weights(
-        export, root / "backbone/model.safetensors", [name for name in export.shapes if name not in head], file_name
-    )
+    below = [name for name in export.shapes if name not in head]
+    write_weights(export, root / "backbone/model.safetensors", below, file_name)
     write_weights(export, root / "decision_head.safetensors", head, file_name, "F32")
     ids = token_id_settings(export.tokenizer)
-    backbone = config_keys(config.backbone, "Model") | ids
-    write_json(root / "backbone/config.json", backbone | {"dtype": dtype_name(export)})
+    backbone = family.folder.write(config.backbone, "Model") | ids
+    write_json(root / "backbone/config.json", backbone | {"dtype": stored_dtype(export)})
     sizes = {"head_dim": config.head_dim, "max_options": config.max_options, "backbone_model_type": model_type}
-    write_json(root / "decision_config.json", {"architecture": ARCHITECTURE.format(model_type)} | HEAD | sizes)
+    write_json(root / "decision_config.json", {"architecture": architecture_name(config.backbone)} | HEAD | sizes)
     write_tokenizer(export.tokenizer, root)
 
     fitted_to = {"model_sha256": _fingerprint(root)}
-    # Written also when empty: llama.cpp's converter needs the file.
+    # llama.cpp's converter needs this file, even where there is no bias.
     write_json(root / "score_bias.json", SCORE_BIAS | fitted_to | {"fit": {}, "offsets": config.score_bias})
     if config.temperatures:
         cause = (

@@ -1,17 +1,19 @@
 """What refzoo knows of and does not run, each with what would work instead."""
 
+from collections.abc import Iterable
+
 from refzoo.ops.errors import RefzooError
 
-SUPPORTED = "refzoo runs Qwen3, Llama, Decision 2.0 on those backbones, and Cohere Transcribe"
 SLIDING_WINDOW = "sliding windows are not supported; use a checkpoint with full attention in every layer"
 LONGROPE = "LongRoPE is not supported; use a checkpoint with default, linear, Llama 3 or YaRN scaling"
 CLASSIFIER = "a classifier head, which is not supported; use the language model or a Decision 2.0 model"
 ADAPTER = "this is an adapter package, not a whole model; merge the adapter into its base model and load that"
+NO_ENCODER = "a model loaded with encoder=False cannot be saved"
 EXPERTS = "mixtures of experts (MoE) are not supported; use a dense model, such as Qwen/Qwen3-0.6B"
 QWEN35 = "Qwen3.5 backbones are not supported; use a Qwen3 model, or Decision-2.0-Kai-0.6B, which is built on one"
 
 
-def refuse_model_type(name: str) -> RefzooError:
+def refuse_model_type(name: str, families: Iterable[str]) -> RefzooError:
     """`name` is a `model_type` or a `general.architecture`."""
     plain = name.lower().replace("_", "").replace(".", "")
     if "qwen35" in plain:
@@ -23,5 +25,6 @@ def refuse_model_type(name: str) -> RefzooError:
     elif plain == "cohere-transcribe":
         reason = "this is CrispASR's GGUF dialect; use transcribe.cpp's (handy-computer/cohere-transcribe-03-2026-gguf)"
     else:
-        reason = f"{SUPPORTED}. `inspect` and load_state_dict(…, names='file') read any file"
+        supported = f"refzoo runs {', '.join(families)}, Decision 2.0 on those backbones, and Cohere Transcribe"
+        reason = f"{supported}. `inspect` and load_state_dict(…, names='file') read any file"
     return RefzooError(f"the architecture {name or '(none given)'} is not supported: {reason}")

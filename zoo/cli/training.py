@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -45,7 +45,6 @@ def finetune(
     as_json: Json = False,
 ) -> None:
     """Train a model and export it. Run again after a kill, it resumes."""
-    hub_options: dict[str, Any] = {"revision": revision} if revision else {}
     result = refzoo.finetune(
         model,
         train_file,
@@ -69,7 +68,7 @@ def finetune(
         accumulation=accumulation,
         gradient_checkpointing=gradient_checkpointing,
         save_every=save_every,
-        **hub_options,
+        revision=revision,
     )
     if os.environ.get("RANK", "0") == "0":  # Under `accelerate launch`, only one process prints.
         show(as_json, result)

@@ -1,56 +1,72 @@
 """A weight matrix that stays packed, and gives its products, or its values a piece at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from refzoo.loaders.stored import Stored
+from refzoo.loaders.stored import VALUES_AT_ONCE, Stored
 from refzoo.ops.blocks import dequantize
 
-from .tiles import LANES, LAYOUTS, empty_tiles, fill_tiles
+from .tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
 
-PIECE = 2**21  # values dequantised at once
-LOAD_PIECE = 2**20
+VALUES_IN_A_PRODUCT = 2**21  # So many are dequantised at once for PyTorch's product.
+
+
+class Descriptor(NamedTuple):
+    """What a kernel is told of a matrix. A plain matrix has only the first of the three tensors."""
+
+    values: Tensor
+    halves: Tensor | None
+    smalls: Tensor | None
+    rows: int
+    columns: int
 
 
 class Matrix:
     """The file's own bytes, on any device. Weights are never changed, so copies of a model share them."""
 
     def __init__(self, stored: Stored, device: torch.device) -> None:
-        self.kind, self.device = stored.kind, device
-        self.rows, self.columns = stored.shape[0], stored.numel // stored.shape[0]
+        self.kind = stored.kind
+        self.device = device
+        self.rows = stored.shape[0]
+        self.columns = stored.numel // self.rows
         self.parts = self.allocate(stored, device)
-        flat, step = replace(stored, shape=(self.rows, self.columns)), self.piece_rows(LOAD_PIECE)
+        flat = replace(stored, shape=(self.rows, self.columns))
+        reordered = None if stored.row_order is None else flat.raw()[stored.row_order]
+        step = self.piece_rows(VALUES_AT_ONCE)
         for start in range(0, self.rows, step):
-            order = stored.row_order
-            self.store(
-                start, flat.raw(start, start + step) if order is None else flat.raw()[order[start : start + step]]
-            )
+            self.store(start, flat.raw(start, start + step) if reordered is None else reordered[start : start + step])
 
-    def __deepcopy__(self, memo: Any) -> "Matrix":
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     @staticmethod
-    def allocate(stored: Stored, device: Any) -> Any:
-        return (torch.empty(stored.shape[0], stored.nbytes // stored.shape[0], dtype=torch.uint8, device=device),)
+    def allocate(stored: Stored, device: torch.device) -> tuple[Tensor, ...]:
+        rows = stored.shape[0]
+        return (torch.empty(rows, stored.nbytes // rows, dtype=torch.uint8, device=device),)
+
+    @classmethod
+    def nbytes(cls, stored: Stored) -> int:
+        return sum(part.nbytes for part in cls.allocate(stored, torch.device("meta")))
 
     def store(self, start: int, data: Tensor) -> None:
         self.parts[0][start : start + len(data)] = data
 
-    def piece_rows(self, values: int = PIECE) -> int:
+    def piece_rows(self, values: int) -> int:
         return max(1, values // self.columns // LANES) * LANES
 
     @property
-    def descriptor(self) -> list[Any] | None:
-        """What a kernel needs to know, if there is one for this matrix."""
+    def descriptor(self) -> Descriptor | None:
+        """None where there is no kernel for this matrix."""
         has_kernel = self.device.type == "cpu" and self.kind in ("F16", "BF16")
-        return [*self.parts, 0, 0, self.rows, self.columns] if has_kernel else None
+        return Descriptor(self.parts[0], None, None, self.rows, self.columns) if has_kernel else None
 
     def kernel_is_faster(self, batch: int) -> bool:
-        """Than dequantising a piece at a time for PyTorch's product."""
+        """Whether the kernel beats dequantising a piece at a time for PyTorch's product."""
         return batch <= 24
 
     def values(self, start: int, stop: int) -> Tensor:
@@ -60,14 +76,16 @@ class Matrix:
     def look_up(self, ids: Tensor) -> Tensor:
         return dequantize(self.parts[0].index_select(0, ids), self.kind).float()
 
-    def pieces(self, values: int = PIECE) -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, self.rows, step := self.piece_rows(values)):
+    def pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
+        step = self.piece_rows(values)
+        for start in range(0, self.rows, step):
             yield slice(start, start + step), self.values(start, min(start + step, self.rows))
 
     def multiply(self, x: Tensor) -> Tensor:
         """x [n, columns] · Wᵀ, in float32 or float64."""
         y = x.new_empty(len(x), self.rows)
-        if x.dtype == torch.float32 and (descriptor := self.descriptor) and self.kernel_is_faster(len(x)):
+        descriptor = self.descriptor
+        if descriptor and x.dtype == torch.float32 and self.kernel_is_faster(len(x)):
             from .program import Program
 
             program = Program()
@@ -83,34 +101,38 @@ class TiledMatrix(Matrix):
     """A common block format on the CPU, in the layout of `tiles.py`."""
 
     @staticmethod
-    def allocate(stored: Stored, device: Any) -> Any:
-        return empty_tiles(stored.kind, stored.shape[0], stored.numel // stored.shape[0], device)
+    def allocate(stored: Stored, device: torch.device) -> Tiles:
+        rows = stored.shape[0]
+        return empty_tiles(stored.kind, rows, stored.numel // rows, device)
 
     def store(self, start: int, data: Tensor) -> None:
-        fill_tiles(self.parts, start, data, self.kind)
+        fill_tiles(Tiles(*self.parts), start, data, self.kind)
 
     @property
-    def descriptor(self) -> list[Any]:
-        return [*self.parts, self.rows, self.columns]
+    def descriptor(self) -> Descriptor:
+        words, halves, smalls = self.parts
+        return Descriptor(words, halves, smalls, self.rows, self.columns)
 
     def kernel_is_faster(self, batch: int) -> bool:
         from .block_kernels import WIDE
 
-        return batch <= 64 or WIDE == 8  # with AVX-512's registers it runs near the processor's peak
+        # With AVX-512's registers the kernel runs near the processor's peak, on any batch.
+        return batch <= 64 or WIDE == 8
 
     def values(self, start: int, stop: int) -> Tensor:
         from .block_kernels import values_kernel
         from .program import Op, Program
 
-        stride = (
-            -(-(stop - start) // LANES) * LANES | LANES
-        )  # an odd number of cache lines, so that columns do not collide
-        out, program = torch.empty(self.columns, stride, dtype=torch.float32), Program()
+        count = stop - start
+        # With an odd number of cache lines between them, columns do not evict each other.
+        lines = math.ceil(count / LANES) | 1
+        out = torch.empty(self.columns, lines * LANES, dtype=torch.float32)
+        program = Program()
         program.add(
-            Op.KERNEL, values_kernel(self.kind).address, self.descriptor, start, out, stride, stop - start, 0, 0
+            Op.KERNEL, values_kernel(self.kind).address, self.descriptor, start, out, lines * LANES, count, 0, 0
         )
         program.run()
-        return out[:, : stop - start].T
+        return out[:, :count].T
 
     def look_up(self, ids: Tensor) -> Tensor:
         unique, places = ids.unique(return_inverse=True)

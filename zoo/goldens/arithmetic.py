@@ -1,24 +1,26 @@
 """Runs the reference in another program's arithmetic, to measure how much of an error rounding explains."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from refzoo.loaders.dtypes import dtype_name, find_dtype
+from refzoo.loaders.edits import is_exactly
 from refzoo.loaders.stored import Stored
 from refzoo.ops import Attention
 from refzoo.ops.blocks import FORMATS, PLAIN_TYPES, block_size
 from refzoo.ops.errors import RefzooError
 from refzoo.ops.norms import at_least_float32
 
+from ..fast.matrices import VALUES_IN_A_PRODUCT
+from ..fast.packed import Packed
 from ..hooks import overriding
 
-PIECE = 2**21  # weights converted at once, so that no second copy of the model is made
 Multiply = Callable[[Tensor], Tensor]
 Product = Callable[[str, Tensor, Multiply], Tensor]  # a linear layer's path, input and plain product, to its output
 
@@ -39,12 +41,12 @@ ARITHMETICS = {
     "ggml": Arithmetic("ggml", torch.float32, 16, ggml=True, half_attention=True),
 }
 GGML_FLOAT32_CACHE = Arithmetic("ggml", torch.float32, 64, ggml=True)
-SPELLINGS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
 def parse_arithmetic(name: object) -> Arithmetic:
-    plain = str(name).lower().removeprefix("torch.")
-    if (found := ARITHMETICS.get(SPELLINGS.get(plain, plain))) is None:
+    dtype = find_dtype(name)
+    found = ARITHMETICS.get(dtype_name(dtype) if dtype else str(name).lower())
+    if found is None:
         raise RefzooError(f"the arithmetic must be one of {', '.join(ARITHMETICS)}, not {name}")
     return found
 
@@ -83,20 +85,24 @@ def _minimums(weight: Stored) -> Tensor:
 def computing(
     root: nn.Module, dtype: torch.dtype, product: Product | None = None, half_attention: bool = False
 ) -> Iterator[None]:
-    """Inside the block, the modules compute in `dtype`. Matrices are converted as they are used."""
+    """Inside the block, the modules compute in `dtype`.
+
+    The plain layers listed here convert their matrices as they use them, so that no second copy of the model is
+    made. Any other module, and so any subclass of these, runs as it is written, with its weights converted.
+    """
     with ExitStack() as stack:
         for path, module in root.named_modules():
-            forward: Callable[..., Tensor] | None = None
-            if isinstance(module, nn.Linear):
+            forward: Callable[[Tensor], Tensor] | None = None
+            if isinstance(module, nn.Linear) and is_exactly(module, nn.Linear):
                 forward = partial(_linear, module, dtype, partial(product, path) if product else None)
-            elif isinstance(module, nn.Embedding):
+            elif is_exactly(module, nn.Embedding):
                 forward = partial(_look_up, module.forward, dtype)
-            elif isinstance(module, nn.Conv1d | nn.Conv2d):
+            elif isinstance(module, nn.Conv1d | nn.Conv2d) and is_exactly(module, nn.Conv1d, nn.Conv2d):
                 forward = partial(_convolve, module, dtype, torch.float16 if half_attention else dtype)
-            if forward:
-                stack.enter_context(overriding(module, "forward", forward))
             elif half_attention and isinstance(module, Attention):
                 stack.enter_context(overriding(module, "forward", partial(_attend_in_half, module.forward)))
+            if forward:
+                stack.enter_context(overriding(module, "forward", forward))
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if tensor.is_floating_point() and (not forward or name == "bias"):
                     stack.callback(setattr, tensor, "data", tensor.data)
@@ -104,26 +110,33 @@ def computing(
         yield
 
 
-def _linear(module: Any, dtype: torch.dtype, product: Callable[[Tensor, Multiply], Tensor] | None, x: Tensor) -> Tensor:
-    wide, rows = at_least_float32(dtype), max(1, PIECE // module.in_features)  # every backend sums in float32 or better
+def _linear(
+    module: nn.Linear, dtype: torch.dtype, product: Callable[[Tensor, Multiply], Tensor] | None, x: Tensor
+) -> Tensor:
+    wide = at_least_float32(dtype)  # Every backend sums in float32 or better.
 
     def multiply(x: Tensor) -> Tensor:
-        pieces = module.pieces(rows) if hasattr(module, "pieces") else module.weight.split(rows)
-        y = torch.cat([F.linear(x.to(wide), piece.to(dtype).to(wide)) for piece in pieces], -1)
+        y = torch.cat([F.linear(x.to(wide), piece.to(dtype).to(wide)) for piece in _pieces(module)], -1)
         return y if module.bias is None else y + module.bias
 
     return (product(x, multiply) if product else multiply(x)).to(dtype)
+
+
+def _pieces(module: nn.Linear) -> Iterable[Tensor]:
+    if isinstance(module, Packed):
+        return (piece for _, piece in module.matrix.pieces(VALUES_IN_A_PRODUCT))
+    return module.weight.split(max(1, VALUES_IN_A_PRODUCT // module.weight.shape[1]))
 
 
 def _look_up(forward: Callable[[Tensor], Tensor], dtype: torch.dtype, ids: Tensor) -> Tensor:
     return forward(ids).to(dtype)
 
 
-def _convolve(module: Any, dtype: torch.dtype, operands: torch.dtype, x: Tensor) -> Tensor:
+def _convolve(module: nn.Conv1d | nn.Conv2d, dtype: torch.dtype, operands: torch.dtype, x: Tensor) -> Tensor:
     wide = at_least_float32(dtype)
     bias = None if module.bias is None else module.bias.to(wide)
     return module._conv_forward(x.to(operands).to(wide), module.weight.to(operands).to(wide), bias).to(dtype)
 
 
-def _attend_in_half(forward: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return forward(q.half(), k.half(), v.half(), *rest).to(q.dtype)
+def _attend_in_half(forward: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> Tensor:
+    return forward(q.half(), k.half(), v.half(), *masks).to(q.dtype)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from refzoo.ops import Rope
 
-from ..hooks import callable_modules, is_block, overriding
+from ..hooks import callable_modules, overriding
 from .layouts import rearrangements
-from .measures import error_of, overlap
+from .measures import Line, error_of, overlap
 from .mistakes import MISTAKES, Mistake, Site
 from .replay import Replay
 from .runs import Run, split_key
@@ -54,18 +54,15 @@ def planted(
         yield
 
 
-def block_of(path: str) -> str:
-    parts = path.split(".")
-    return next((prefix for end in range(len(parts), 0, -1) if is_block(prefix := ".".join(parts[:end]))), "")
-
-
 def sentence(cause: str) -> str:
     return f"This matches {cause}."
 
 
-def best_cause(found: list[tuple[float, str]], failure: dict[str, Any]) -> str | None:
+def best_cause(found: list[tuple[float, str]], failure: Line) -> str | None:
     """The first of (error, cause) that is within the limit, explains most of the failure, and is near the best."""
-    bound = min(failure["limit"], failure["error"] / 4, 4 * min((error for error, _ in found), default=0) + 1e-14)
+    bound = min(
+        failure["limit"], (failure["error"] or 0) / 4, 4 * min((error for error, _ in found), default=0) + 1e-14
+    )
     return next((sentence(cause) for error, cause in found if error <= bound), None)
 
 
@@ -76,7 +73,7 @@ def layout_causes(key: str, given: Tensor, exact: Tensor, head_dim: int | None) 
 
 
 class Diagnosis:
-    def __init__(self, replay: Replay, failure: dict[str, Any]) -> None:
+    def __init__(self, replay: Replay, failure: Line) -> None:
         self.replay, self.failure, self.key = replay, failure, failure["name"]
         self.prefix, path = split_key(self.key)
         self.modules = callable_modules(replay.run.root)
@@ -86,20 +83,24 @@ class Diagnosis:
             for key in replay.order[: replay.order.index(self.key) + 1]
             if split_key(key)[0] == self.prefix
         ]
-        home = block_of(path) or ("head" if path.startswith("head") else path)
+        home = self.block_of(path) or ("head" if path.startswith("head") else path)
         known = [
             i
             for i, done in enumerate(earlier)
             if self.prefix + done in replay.tensors and not f"{done}.".startswith(f"{home}.")
         ]
         ran = earlier[max(known, default=-1) + 1 :]
-        self.blocks = {block_of(done) for done in ran} - {""}
+        self.blocks = {self.block_of(done) for done in ran} - {""}
         self.suspects = [
             name
             for name in self.modules
-            if block_of(name) in self.blocks or any(f"{done}.".startswith(f"{name}.") for done in ran)
+            if self.block_of(name) in self.blocks or any(f"{done}.".startswith(f"{name}.") for done in ran)
         ]
         self.budget = BUDGET
+
+    def block_of(self, path: str) -> str:
+        """The path of the block that a module lies in, if any."""
+        return next((block for block in self.replay.run.blocks if f"{path}.".startswith(f"{block}.")), "")
 
     def cause(self) -> str:
         rope = next((module for module in self.modules.values() if isinstance(module, Rope)), None)
@@ -136,7 +137,7 @@ class Diagnosis:
             )
             if not paths or (mistake.in_steps and not self.prefix.startswith("step.")):
                 continue
-            groupings = (lambda path: "", lambda path: re.sub(r"\d+", "", path), block_of, lambda path: path)
+            groupings = (lambda path: "", lambda path: re.sub(r"\d+", "", path), self.block_of, lambda path: path)
             scopes = [
                 {tuple(p for p in paths if group(p) == group(path)): None for path in paths} for group in groupings
             ]
@@ -145,7 +146,7 @@ class Diagnosis:
             yield from (Trial(mistake, *choice) for choice in product(new, mistake.values, passes))
 
     def _describe(self, trial: Trial) -> str:
-        blocks = {block_of(path) for path in trial.paths}
+        blocks = {self.block_of(path) for path in trial.paths}
         place = trial.paths[0] if len(trial.paths) == 1 else min(blocks) if len(blocks) == 1 else ""
         where = f" in {place}" if place and not self.key.startswith(self.prefix + place) else ""
         return trial.mistake.cause.format(trial.value) + where + (", in the cached steps" if trial.only_pass else "")
@@ -162,7 +163,7 @@ class Diagnosis:
         if self.budget > 0:
             self.budget -= max(1, len(self.blocks))
             with planted(self.replay.run, *trial), suppress(_Reached):
-                self.replay.trace(stop)
+                self.replay.trace(stop, whole=True)
         if not outputs or not (found := overlap(self.key, self.replay.tensors[self.key], outputs[0].shape)):
             return math.inf, None
         values, made = found[0].double(), outputs[0][found[1]].cpu()
@@ -195,6 +196,6 @@ class Diagnosis:
             return torch.cat((output, x[:, output.shape[1] :]), 1)  # a mistake may have added a frame
 
         with ExitStack() as stack:
-            for path in filter(is_block, self.modules.keys() - self.blocks):
+            for path in self.replay.run.blocks.keys() - self.blocks:
                 stack.enter_context(overriding(self.modules[path], "forward", partial(recorded, path)))
             yield

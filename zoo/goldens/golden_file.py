@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.memory import free_memory, human_size
 from refzoo.loaders.sources import Source
 from refzoo.loaders.stored import file_digests
@@ -20,7 +21,6 @@ from refzoo.ops.errors import require
 
 from ..arguments import require_count
 from ..hooks import Patterns, callable_modules, select
-from ..loading import DType, parse_dtype
 from ..model import Model
 from ..records import read_document
 from ..terminal import inert_line
@@ -103,7 +103,7 @@ def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str
             tensors[key] = output.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     with computing(run.root, dtype):
-        run.trace(keep)
+        run.trace(keep, wanted)
     require(tensors, "none of the selected modules gives a tensor")
     return tensors
 
@@ -122,7 +122,7 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
     dtype = torch.float64 if is_recorded_one else arithmetic.dtype
     product = ggml_product(run.model.stored) if arithmetic.ggml else None
     with computing(run.root, dtype, product, arithmetic.half_attention):
-        run.trace(measure)
+        run.trace(measure, tensors)
     return [errors[key] for key in tensors]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refzoo.loaders.dialects.text_gguf import adjacent_order
+from refzoo.loaders.dialects.tables import ReorderedRows
 from refzoo.loaders.registry import read_checkpoint
 from refzoo.loaders.sources import open_source
+from refzoo.models import Decision2Config
 from refzoo.ops.errors import RefzooError, require
 
 from ..extras import require_extra
@@ -73,8 +74,9 @@ class LlamaCpp:
 
         self.api, self.path, self.capacity, self.wanted = llama_cpp, path, capacity, wanted
         self.api._lib.ggml_op_name.restype = ctypes.c_char_p
-        config = read_checkpoint(open_source(path)).config
-        self.backbone, self.is_decision = getattr(config, "backbone", config), hasattr(config, "backbone")
+        checkpoint = read_checkpoint(open_source(path))
+        self.row = checkpoint.weights().row
+        self.is_decision = isinstance(checkpoint.config, Decision2Config)
         self._seen: dict[str, Tensor] = {}
         self._errors: list[str] = []
 
@@ -160,8 +162,11 @@ class LlamaCpp:
         return True
 
     def _in_our_layout(self, path: str, values: Tensor) -> Tensor:
-        if self.backbone.model_type == "llama" and re.search(r"[qk]_(proj|rope)$", path):
-            values = values[..., adjacent_order(values.shape[-1], self.backbone)]
+        if path.endswith(("q_proj", "k_proj", "q_rope", "k_rope")):
+            # Where the file reorders a projection's rows, llama.cpp's channels are in that order too.
+            transform = self.row(path.replace("_rope", "_proj") + ".weight").transform
+            if isinstance(transform, ReorderedRows):
+                values = values[..., transform.order(values.shape[-1])]
         return values if re.search(r"([qk]_(norm|rope)|probs)$", path) else values[0]
 
 

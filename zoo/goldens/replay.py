@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..hooks import is_block
 from .arithmetic import Arithmetic, Multiply, computing, ggml_product
-from .measures import by_position, error_of, limit_of, overlap, unit_roundoff, verdict
+from .measures import Line, by_position, error_of, limit_of, overlap, unit_roundoff, verdict
 from .runs import Run, split_key
 
 NUDGES = (1 - 2e-7, 1 + 2e-7, 1.0)  # one noise run each: implementations settle a near tie in rounding either way
@@ -24,12 +22,12 @@ class Replay:
         self.block_outputs: dict[str, Tensor] = {}  # lets a diagnosis skip the blocks that it does not suspect
         self._recent: list[Tensor] = []  # the latest outputs that are wholly the candidate's
 
-    def judge(self) -> list[dict[str, Any]]:
+    def judge(self) -> list[Line]:
         def record(key: str, output: Tensor, forced: Tensor) -> None:
             self.order.append(key)
             if key in self.tensors:
                 self.exact[key] = output.clone()
-            if is_block(split_key(key)[1]):
+            if split_key(key)[1] in self.run.blocks:
                 self.block_outputs[key] = forced
 
         with self.exactly():
@@ -61,8 +59,10 @@ class Replay:
         with computing(self.run.root, torch.float64, product if self.arithmetic.ggml else None):
             yield
 
-    def trace(self, observe: Callable[[str, Tensor, Tensor], None], jitter: torch.Generator | None = None) -> None:
-        """Calls `observe(key, our output, the output that goes on)`."""
+    def trace(
+        self, observe: Callable[[str, Tensor, Tensor], None], jitter: torch.Generator | None = None, whole: bool = False
+    ) -> None:
+        """Calls `observe(key, our output, the output that goes on)`. With `whole`, attention never runs in parts."""
 
         def visit(key: str, output: Tensor) -> Tensor:
             forced, given = output, self.tensors.get(key)
@@ -78,7 +78,7 @@ class Replay:
             observe(key, output, forced)
             return forced
 
-        self.run.trace(visit)
+        self.run.trace(visit, None if whole else self.tensors)
 
     def _noise(self) -> dict[str, float]:
         noise: dict[str, float] = defaultdict(float)

@@ -1,14 +1,17 @@
 """The computation that a golden records, for each kind of model. Making a golden and replaying one both run it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from refzoo.models.parts import blocks_of
+from refzoo.ops import Attention
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP
+from refzoo.ops.placement import QUERIES_AT_ONCE
 
 from ..audio import clip_name, read_chunk
 from ..hooks import callable_modules, hooked
@@ -31,18 +34,38 @@ class Run:
     def __init__(self, model: Any, inputs: dict[str, Any], samples: Tensor | None = None) -> None:
         self.model, self.inputs, self.samples, self.prefix = model, inputs, samples, ""
         self.root = nn.ModuleDict(dict(model.module.named_children()))
+        self.blocks = blocks_of(self.root)
 
     @torch.no_grad()
-    def trace(self, visit: Visit) -> None:
-        """Calls `visit(key, output)`, without the batch axis, after each module. A result replaces the output."""
+    def trace(self, visit: Visit, needed: Collection[str] | None = None) -> None:
+        """Calls `visit(key, output)`, without the batch axis, after each module. A result replaces the output.
 
-        def hook(path: str, output: Any) -> Tensor | None:
-            new = visit(self.prefix + path, output[0]) if isinstance(output, Tensor) else None
+        With `needed`, a long pass visits attention only where those keys' paths ask for it: the probabilities of a
+        watched attention take memory by the square of the length.
+        """
+        seen = set()
+
+        def hook(path: str, output: object) -> Tensor | None:
+            key = self.prefix + path
+            twice = f"{path} runs twice in one pass, and a golden has one tensor for each path; use a deep copy of it"
+            require(key not in seen, twice)
+            seen.add(key)
+            new = visit(key, output[0]) if isinstance(output, Tensor) else None
             return None if new is None else new[None]
 
+        modules = callable_modules(self.root)
+        paths = set(modules)
+        if needed is not None and self.longest_pass() > QUERIES_AT_ONCE:
+            attending = {
+                part for module in modules.values() if isinstance(module, Attention) for part in module.modules()
+            }
+            paths -= {path for path in modules if modules[path] in attending} - {split_key(key)[1] for key in needed}
         self.prefix = ""
-        with hooked(self.root, callable_modules(self.root), hook):
+        with hooked(self.root, paths, hook):
             self.passes()
+
+    def longest_pass(self) -> int:
+        return len(self.inputs["prompt_ids"])
 
     def passes(self) -> None:
         raise NotImplementedError
@@ -103,6 +126,9 @@ class DecisionRun(Run):
         rows = model.rows(request.get("state"), request.get("questions"))
         listed = [{"id": key, **row._asdict(), "query_row": row.query_row} for key, row in rows.items()]
         return cls(model, {"request": request, "questions": listed})
+
+    def longest_pass(self) -> int:
+        return max(len(row["ids"]) for row in self.inputs["questions"])
 
     def passes(self) -> None:
         for number, row in enumerate(self.inputs["questions"]):

@@ -70,7 +70,7 @@ class Golden:
                 require(output.shape == expected.shape and error_of(key, output, expected) <= limit, f"{key} differs")
 
         try:
-            self.run(model).trace(check)
+            self.run(model).trace(check, self.about.order)
         except IndexError:
             raise RefzooError("its vocabulary is smaller") from None
         if unseen:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import torch
@@ -14,10 +13,11 @@ from refzoo.loaders.progress import progress
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import require
 
+from ..arguments import require_number
 from ..batching import groups, pad_right
 from ..branches import BATCH_TOKENS, option_logits
 from ..decision import WINDOW
-from ..questions import Row, check_length
+from ..questions import Row
 from .data_files import Data, read_rows
 from .decision_rows import Labelled, is_plain, parse_row, table_question
 from .losses import decision_loss
@@ -47,11 +47,9 @@ class DecisionTask(Task):
 
     def __init__(self, model: Any, question: Any = None, brier: float = 0.5, kl: float = 1.0) -> None:
         super().__init__(model)
-        for name, weight in (("brier", brier), ("kl", kl)):
-            require(
-                isinstance(weight, Real) and 0 <= weight < 1e6, f"{name} must be a number of 0 or more, not {weight!r}"
-            )
-        self.question, self.brier, self.kl = question, brier, kl
+        self.question = question
+        self.brier = require_number("brier", brier, allow_zero=True, most=1e6)
+        self.kl = require_number("kl", kl, allow_zero=True, most=1e6)
         self._table_question: dict[str, Any] | None = None
 
     def read(self, data: Data, purpose: str = "train") -> list[DecisionExample]:
@@ -78,7 +76,7 @@ class DecisionTask(Task):
         return rows.parse(examples)
 
     def _row(self, labelled: Labelled) -> Row:
-        return check_length(labelled.question.row(labelled.state, self.model.tokenizer), self.model.config)
+        return labelled.question.checked_row(labelled.state, self.model.tokenizer, self.model.config)
 
     def batch(self, examples: Sequence[DecisionExample]) -> Batch:
         device, labels = self.model.device, [example.labelled for example in examples]

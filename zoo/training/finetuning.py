@@ -1,13 +1,12 @@
 """Fine-tuning from end to end: check the rows, train, export, and check the export."""
 
 import glob
-import hashlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,15 +16,18 @@ from refzoo.loaders.sources import Source
 from refzoo.loaders.tokenizer import Tokenizer
 from refzoo.ops.errors import blame, require
 
+from ..arguments import plain
 from ..extras import require_extra
 from ..loading import Device, as_model, load, parse_device
 from ..model import Model
 from .calibration import fit_temperatures, held_out
 from .data_files import Data
-from .evaluation import Figures, differences
+from .evaluation import differences
+from .figures import Differences, Figures
 from .loop import Trainer, accelerated
 from .methods import detach_adapters, make_trainable, with_new_head, working_copy
 from .recipe import Recipe
+from .run_names import RunName, name_run
 from .tasks import training_task
 
 PROBES, PROBE_TOKENS = 16, 1024  # at most this many rows, and about this many scored tokens, check the export
@@ -46,6 +48,7 @@ def finetune(
     device: Device | None = None,
     packed: bool = False,
     tokenizer: Source | Tokenizer | None = None,
+    revision: str | None = None,
     **settings: Any,
 ) -> Figures:
     """Trains a copy of `model` and writes it to `output`. Called again after a kill, it resumes.
@@ -70,7 +73,7 @@ def finetune(
         accelerated(recipe, None if device is None else parse_device(device).type) as accelerator,
         torch.random.fork_rng(),
     ):
-        source = as_model(model, device=accelerator.device, packed=packed, tokenizer=tokenizer)
+        source = as_model(model, device=accelerator.device, packed=packed, tokenizer=tokenizer, revision=revision)
         torch.manual_seed(recipe.seed % 2**64)
         trained = _starting_point(source, task, recipe)
         path, _ = check_target(output, quant, trained.task)
@@ -81,14 +84,19 @@ def finetune(
         examples = job.read(data)
         trained.metadata |= job.notes(examples)
         calibration = None if calibration_data is None else held_out(job, calibration_data)
-        checkpoint, log_file = _run_files(path, _fingerprint(trained, examples, recipe, brier, kl))
+        files = _run_files(
+            path, name_run(trained, (example.identity for example in examples), recipe, plain(brier), plain(kl))
+        )
 
         _require_room(trained, recipe)
         weights = make_trainable(trained.module, recipe.method, job.frozen, recipe.rank, recipe.targets)
         trainer = Trainer(
             job, job.with_states(examples) if recipe.method == "head" else examples, weights, recipe, accelerator
         )
-        trainer.run(checkpoint, log_file)
+        earlier = _own_checkpoints(files, trainer, trained.packed)
+        if earlier:
+            trainer.resume(earlier[0])
+        trainer.run(files.checkpoint, files.log)
         trainer.adamw.state.clear()  # makes room to load the export
         epochs = [fmean(line["loss"] for line in trainer.log if line["epoch"] == epoch) for epoch in (1, recipe.epochs)]
         result = Figures(
@@ -98,13 +106,14 @@ def finetune(
             "resumed_at": trainer.resumed_at,
             "first_epoch_loss": epochs[0],
             "last_epoch_loss": epochs[1],
-            "log_file": str(log_file),
+            "log_file": str(files.log),
         }
         if accelerator.is_main_process:
             if calibration:
                 result["temperatures"] = fit_temperatures(job, calibration)
             result["export"] = _export(job, examples, path, quant)
-            checkpoint.unlink(missing_ok=True)
+            for checkpoint in (files.checkpoint, *earlier):
+                checkpoint.unlink(missing_ok=True)
         accelerator.wait_for_everyone()
     return result
 
@@ -142,29 +151,39 @@ def _require_room(model: Model, recipe: Recipe) -> None:
     require(recipe.method != "full" or needed <= free, f"{cause}; use the method lora")
 
 
-def _fingerprint(model: Model, examples: Sequence[Any], recipe: Recipe, *loss_weights: Any) -> str:
-    """Tells a checkpoint of this very run from one of another model, other rows or other settings."""
-    digest = hashlib.sha256(repr((recipe.result_settings(), model.config, loss_weights)).encode())
-    for weight in model.module.parameters():
-        digest.update(weight.detach().flatten()[:4096].cpu().numpy().tobytes())
-    for example in examples:
-        digest.update(repr(example.identity).encode())
-    return digest.hexdigest()[:10]
+class RunFiles(NamedTuple):
+    """They lie beside the output."""
+
+    checkpoint: Path
+    short_named: Path  # the checkpoint as version 0.1 named it
+    log: Path
 
 
-def _run_files(output: Path, fingerprint: str) -> tuple[Path, Path]:
-    """The checkpoint and the log, beside the output."""
-    if output.name in ("", ".."):  # "." has no name to build on
+def _run_files(output: Path, name: RunName) -> RunFiles:
+    if output.name in ("", ".."):  # "." has no name to build on.
         output = output.resolve()
     with blame(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint = output.with_name(f"{output.name}.checkpoint-{fingerprint}.safetensors")
-    for other in set(output.parent.glob(f"{glob.escape(output.name)}.checkpoint-*")) - {checkpoint}:
+    return RunFiles(
+        output.with_name(f"{output.name}.checkpoint-{name}.safetensors"),
+        output.with_name(f"{output.name}.checkpoint-{name.short}.safetensors"),
+        output.with_name(f"{output.name}.log.jsonl"),
+    )
+
+
+def _own_checkpoints(files: RunFiles, trainer: Trainer, packed: bool) -> list[Path]:
+    """Those that this run has written before, the latest first. A warning names any other of the same output."""
+    own = [files.checkpoint] if files.checkpoint.exists() else []
+    # The short name does not cover packed weights, so there the first step's loss must show the base to be the same.
+    if files.short_named.exists() and (not packed or trainer.starts_like(files.short_named)):
+        own.append(files.short_named)
+    output_name = files.log.name.removesuffix(".log.jsonl")
+    for other in sorted(set(files.log.parent.glob(f"{glob.escape(output_name)}.checkpoint-*")) - set(own)):
         warnings.warn(f"{other} is of a run with another model, data or settings; it is left as it is", stacklevel=3)
-    return checkpoint, output.with_name(f"{output.name}.log.jsonl")
+    return own
 
 
-def _export(job: Any, examples: Sequence[Any], path: Path, quant: str | None) -> dict[str, Any]:
+def _export(job: Any, examples: Sequence[Any], path: Path, quant: str | None) -> Differences:
     """Writes the merged model, loads it again, and compares it with the trained one on some of the rows."""
     model, shortest = job.model, sorted(examples, key=lambda example: example.weight)[:PROBES]
     probes = [
@@ -178,6 +197,7 @@ def _export(job: Any, examples: Sequence[Any], path: Path, quant: str | None) ->
         path,
         quant,
         detach_adapters(model.module),
+        model.other_keys,
     )
     exported = training_task(load(path, model.device, packed=model.packed))
     return differences(job, probes, before, map(exported.probabilities, probes))

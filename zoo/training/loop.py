@@ -80,14 +80,25 @@ class Trainer:
         )
         self.objective, self.optimizer = accelerator.prepare(Objective(task), self.adamw)
 
+    def starts_like(self, checkpoint: Path) -> bool:
+        """Whether the first step gives the loss that the run in `checkpoint` logged for it."""
+        log = load_checkpoint(checkpoint, {}, self.adamw).get("log", list)
+        self.objective.train()
+        loss = self.gradients(0)
+        self.adamw.zero_grad()
+        rounding = 1e-5 if self.recipe.mixed_precision in (None, "no") else 1e-3
+        return bool(log) and math.isclose(loss, log[0]["loss"], rel_tol=rounding)
+
+    def resume(self, checkpoint: Path) -> None:
+        saved = load_checkpoint(checkpoint, self.weights, self.adamw)
+        self.log = saved.get("log", list)
+        self.resumed_at = len(self.log)
+        if self.accelerator.scaler and "scaler" in saved:
+            self.accelerator.scaler.load_state_dict(saved.get("scaler", dict))
+
     def run(self, checkpoint: Path, log_file: Path) -> None:
-        main, scaler = self.accelerator.is_main_process, self.accelerator.scaler
-        if checkpoint.exists():
-            saved = load_checkpoint(checkpoint, self.weights, self.adamw)
-            self.log = saved.get("log", list)
-            self.resumed_at = len(self.log)
-            if scaler and "scaler" in saved:
-                scaler.load_state_dict(saved.get("scaler", dict))
+        main = self.accelerator.is_main_process
+        scaler = self.accelerator.scaler
         self._write_log(log_file, self.log, "w")
         shown = {"total": self.steps, "initial": len(self.log)} | ({} if main else {"disable": True})
         bar = progress("Training", "steps", range(len(self.log), self.steps), **shown)

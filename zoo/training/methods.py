@@ -1,6 +1,7 @@
 """Which weights are trained: a new head, LoRA adapters, or all."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from refzoo.loaders.edits import classes_in, foreign_code, is_exactly
 from refzoo.loaders.weights import skeleton
-from refzoo.models import Decision2Config, DecisionHead
+from refzoo.models import Decision2, Decision2Config, DecisionHead, ModelModule
+from refzoo.models.parts import blocks_of
 
 from ..decision import DecisionModel
-from ..hooks import Patterns, callable_modules, is_block, overriding, select
+from ..hooks import Patterns, callable_modules, overriding, select
 from ..model import Model
 
 
@@ -35,8 +38,12 @@ def with_new_head(model: Model) -> DecisionModel:
         backbone=backbone, max_input_tokens=min(backbone.context, Decision2Config.max_input_tokens)
     )
     module = skeleton(config)
+    assert isinstance(module, Decision2)
     module.model, module.head = model.module.model, DecisionHead(backbone.hidden_size, config.head_dim).to(model.device)
-    return DecisionModel(module.eval(), model.tokenizer, model.metadata, model.source)
+    decider = DecisionModel(module.eval(), model.tokenizer, model.metadata, model.source)
+    decider.revision = model.revision
+    decider.other_keys = model.other_keys
+    return decider
 
 
 def make_trainable(
@@ -46,9 +53,7 @@ def make_trainable(
     if method == "lora":
         from peft import LoraConfig, inject_adapter_in_model
 
-        modules = callable_modules(module)
-        linear = [path for path in modules if isinstance(modules[path], nn.Linear) and ".layers." in path]
-        adapters = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=select(linear, targets or "**"))
+        adapters = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_lora_targets(module, targets))
         inject_adapter_in_model(adapters, module)
     kept = select(callable_modules(module), frozen) if frozen else []
     for name, weight in module.named_parameters():
@@ -56,6 +61,25 @@ def make_trainable(
             weight.data = weight.data.clone()
             weight.requires_grad_()
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:
+    """The plain linear layers of the blocks. Merging an adapter into the weight is right for no other class."""
+    inside = {
+        path: part
+        for block_path, block in blocks_of(module).items()
+        for path, part in block.named_modules(prefix=block_path)
+    }
+    linear = [path for path, part in inside.items() if is_exactly(part, nn.Linear)]
+    foreign = foreign_code(module, classes_in(skeleton(module.config)))
+    passed_over = [
+        f"{path} {what}"
+        for path, what in foreign.items()
+        if path in inside and any(weight.ndim > 1 for weight in inside[path].parameters(recurse=False))
+    ]
+    if passed_over:
+        warnings.warn(f"LoRA reaches only plain linear layers, and {'; '.join(passed_over[:5])}", stacklevel=2)
+    return select(linear, targets or "**")
 
 
 def detach_adapters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
@@ -74,9 +98,6 @@ def detach_adapters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
 def checkpointing(module: nn.Module) -> Iterator[None]:
     """Each block's activations are computed again in the backward pass, instead of being kept."""
     with ExitStack() as stack:
-        for path, block in callable_modules(module).items():
-            if is_block(path):
-                stack.enter_context(
-                    overriding(block, "forward", partial(checkpoint, block.forward, use_reentrant=False))
-                )
+        for block in blocks_of(module).values():
+            stack.enter_context(overriding(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
         yield

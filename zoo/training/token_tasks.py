@@ -19,7 +19,7 @@ from ..audio import chunks, read_audio
 from ..batching import pad_right
 from ..extras import require_extra
 from ..speech import pad_clips
-from ..steps import PIECE
+from ..steps import PREFILL_TOKENS
 from .data_files import Data, boolean, read_rows
 from .losses import IGNORED, next_token_loss
 from .metrics import error_rates
@@ -75,7 +75,9 @@ class TokenTask(Task):
         batch = self.batch([example])
         cache = module.new_cache(1, len(example.ids))
         bound = self.bound(module, batch)
-        for ids, labels in zip(batch["ids"][:, :-1].split(PIECE, 1), batch["labels"][0, 1:].split(PIECE), strict=True):
+        for ids, labels in zip(
+            batch["ids"][:, :-1].split(PREFILL_TOKENS, 1), batch["labels"][0, 1:].split(PREFILL_TOKENS), strict=True
+        ):
             keep = (labels != IGNORED).nonzero().T
             logits = module(ids, cache=cache, keep=keep, **bound)[0]
             require(logits.isfinite().all(), f"{example.place}: the model's logits are not finite")

@@ -1,0 +1,97 @@
+"""A text backbone's config as transformers' config.json has it."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from refzoo.models import DecoderConfig
+from refzoo.ops.errors import require
+
+from ..settings import Settings
+from .folder_rope import read_rope, rope_keys
+from .own_fields import read_own_fields
+from .refusals import CLASSIFIER, SLIDING_WINDOW
+
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# Keys by which relatives of these models change the maths, each with the value that changes nothing.
+NEUTRAL = {
+    "hidden_act": ("silu", "swish"),
+    "rope_interleaved": False,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "query_pre_attn_scalar": None,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+    "logit_scale": 1,
+    "clip_qkv": None,
+    "no_rope_layers": [],
+    "num_experts": 0,
+    "num_local_experts": 0,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderKeys:
+    """What transformers does for one family. The keys have the names of the config's fields."""
+
+    class_prefix: str  # what stands before "ForCausalLM"
+    head_dim: int | None = None  # where the key is absent; None means the width over the heads
+    has_window_switch: bool = False  # A window counts only with `use_sliding_window`, and then has a default.
+    ignored: tuple[str, ...] = ()  # These flags of our config have no effect in transformers.
+
+    def read(self, settings: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
+        return kind(**self.shared_fields(settings, kind), **self.own_fields(settings, kind))
+
+    def shared_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
+        for name in settings.texts("architectures", []):
+            require(not name.endswith(("Classification", "QuestionAnswering")), f"{name} has {CLASSIFIER}")
+        settings.expect(NEUTRAL)
+        self.refuse_other_layers(settings)
+        sizes = {key: settings.size(key) for key in SIZES}
+        heads = sizes["num_attention_heads"]
+        head_dim = settings.size("head_dim", self.head_dim or sizes["hidden_size"] // heads)
+        context = settings.size("max_position_embeddings", kind.max_position_embeddings)
+        dropout = settings.number("attention_dropout", 0.0, above=-math.inf)
+        require(0 <= dropout < 1, f"attention_dropout must be from 0 to below 1, not {dropout}")
+        return {
+            **sizes,
+            "num_key_value_heads": settings.size("num_key_value_heads", heads),
+            "head_dim": head_dim,
+            "max_position_embeddings": context,
+            "rms_norm_eps": settings.number("rms_norm_eps", 1e-6),
+            "rope": read_rope(settings, head_dim, context),
+            "attention_bias": settings.get("attention_bias", bool, False),
+            "attention_dropout": dropout,
+            "mlp_bias": settings.get("mlp_bias", bool, False),
+            "tie_word_embeddings": settings.get("tie_word_embeddings", bool, False),
+        }
+
+    def own_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
+        return read_own_fields(kind, settings, {})
+
+    def refuse_other_layers(self, settings: Settings) -> None:
+        other = set(settings.texts("layer_types", [])) - {"full_attention"}
+        require(not other, f"layer_types has {', '.join(sorted(other))}: {SLIDING_WINDOW}")
+        has_default = self.has_window_switch and "sliding_window" not in settings.nulls
+        if "sliding_window" in settings or has_default:
+            switched_on = settings.get("use_sliding_window", bool, not self.has_window_switch)
+            require(not switched_on, f"use_sliding_window or sliding_window is set: {SLIDING_WINDOW}")
+
+    def write(self, config: DecoderConfig, class_suffix: str) -> dict[str, Any]:
+        keys = {key: value for key, value in vars(config).items() if key != "rope"}
+        if lost := [key for key in self.ignored if keys[key]]:
+            cause = f"transformers does not apply {' or '.join(lost)} to {config.model_type}"
+            warnings.warn(f"{cause}, so only refzoo will run this folder correctly", stacklevel=2)
+        return {
+            "architectures": [self.class_prefix + class_suffix],
+            "model_type": config.model_type,
+            "hidden_act": "silu",
+            **keys,
+            **rope_keys(config.rope, config.head_dim),
+        }

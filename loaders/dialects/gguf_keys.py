@@ -1,0 +1,157 @@
+"""A text backbone's config and tensors as llama.cpp's GGUF has them."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from refzoo.models import DecoderConfig
+from refzoo.ops import RopeConfig
+from refzoo.ops.errors import require
+
+from ..gguf_reader import ROPE_FACTORS
+from ..settings import Settings
+from ..sources import Gguf
+from ..stored import Stored
+from .gguf_rope import has_own_ramp, read_rope, rope_keys
+from .own_fields import own_field_keys, read_own_fields
+from .refusals import CLASSIFIER, EXPERTS, SLIDING_WINDOW
+
+SIZES = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "max_position_embeddings": "context_length",
+}
+# The rows for a block that most families share.
+BLOCK_ROWS = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufKeys:
+    """What llama.cpp does for one family. `keys` are always those under the architecture's name."""
+
+    architecture: str
+    own_keys: Mapping[str, str] = field(default_factory=dict)  # for the family's own fields; by default their names
+    rope_base: float | None = None  # where the key is absent; None makes it required
+    applies_biases: bool = True
+    applies_rope_factors: bool = True
+
+    def read(self, file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
+        return kind(**self.shared_fields(file, keys), **read_own_fields(kind, keys, self.own_keys))
+
+    def shared_fields(self, file: Gguf, keys: Settings) -> dict[str, Any]:
+        stored = file.stored
+        require(keys.raw("expert_count", 0) == 0, f"{keys.prefix}expert_count is set: {EXPERTS}")
+        require(
+            keys.raw("attention.sliding_window", 0) == 0, f"{keys.prefix}attention.sliding_window: {SLIDING_WINDOW}"
+        )
+        require(not any(name.startswith("cls.") for name in stored), f"the tensors cls.* are {CLASSIFIER}")
+        sizes = keys.sizes(SIZES)
+        heads = sizes["num_attention_heads"]
+        even_share = sizes["hidden_size"] // heads
+        # Ollama's converter writes `head_dim` beside llama.cpp's two keys.
+        head_dim = keys.size("attention.key_length", keys.size("attention.head_dim", even_share))
+        keys.expect({"attention.value_length": head_dim, "attention.head_dim": head_dim})
+        keys.expect({"attention.causal": True, "expert_used_count": 0})
+        width = _rotated_width(file, keys, head_dim, even_share)
+        plain = RopeConfig(
+            base=keys.number("rope.freq_base", self.rope_base), width=None if width == head_dim else width
+        )
+        return {
+            **sizes,
+            "vocab_size": _vocabulary_size(file, keys),
+            "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+            "head_dim": head_dim,
+            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+            "rope": read_rope(file, keys, plain, head_dim, sizes["max_position_embeddings"]),
+            "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in stored),
+            "mlp_bias": any(name.endswith(".ffn_up.bias") for name in stored),
+            "tie_word_embeddings": "output.weight" not in stored,
+        }
+
+    def tensors(self, file: Gguf, config: DecoderConfig) -> dict[str, Stored]:
+        """Those that the maths uses, with each joined tensor taken apart."""
+        queries = config.num_attention_heads * config.head_dim
+        shared = config.num_key_value_heads * config.head_dim
+        tensors = {name: tensor for name, tensor in file.stored.items() if name != ROPE_FACTORS}
+        return take_apart(tensors, "attn_qkv", {"attn_q": queries, "attn_k": shared, "attn_v": shared})
+
+    def write(self, config: DecoderConfig) -> dict[str, Any]:
+        if lost := self.not_applied(config):
+            cause = f"llama.cpp does not apply {' or '.join(lost)} to {config.model_type}"
+            warnings.warn(f"{cause}, so only refzoo will run this file correctly", stacklevel=2)
+        return {
+            **{key: getattr(config, name) for name, key in SIZES.items()},
+            "attention.head_count_kv": config.num_key_value_heads,
+            "attention.key_length": config.head_dim,
+            "attention.value_length": config.head_dim,
+            "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+            **rope_keys(config.rope, config.head_dim),
+            **own_field_keys(config, self.own_keys),
+        }
+
+    def not_applied(self, config: DecoderConfig) -> list[str]:
+        """The settings of `config` that llama.cpp would ignore."""
+        rope = config.rope
+        lost = {
+            "a rotated width below the head size": rope.width not in (None, config.head_dim),
+            "YaRN betas or rounding of its own": rope.yarn and has_own_ramp(rope.yarn),
+            "RoPE factors": (rope.llama3 or rope.factors) and not self.applies_rope_factors,
+            "biases": (config.attention_bias or config.mlp_bias) and not self.applies_biases,
+        }
+        return [what for what, present in lost.items() if present]
+
+
+def _rotated_width(file: Gguf, keys: Settings, head_dim: int, even_share: int) -> int:
+    width = keys.size("rope.dimension_count", head_dim)
+    # Ollama's converter, which `head_dim` gives away, writes the width over the heads here but turns whole heads.
+    if "attention.head_dim" in keys and width == even_share != head_dim:
+        cause = f"{keys.prefix}rope.dimension_count = {width} is a known slip of Ollama's converter"
+        warnings.warn(f"{file}: {cause}; all {head_dim} channels of a head are turned", stacklevel=2)
+        return head_dim
+    return width
+
+
+def _vocabulary_size(file: Gguf, keys: Settings) -> int:
+    embedding = file.stored.get("token_embd.weight")
+    if embedding and embedding.shape:
+        rows = embedding.shape[0]
+    else:
+        rows = len(file.settings().texts("tokenizer.ggml.tokens", []))
+    require(rows or "vocab_size" in keys, "the tensor token_embd.weight is missing")
+    return keys.size("vocab_size", rows)
+
+
+def take_apart(tensors: Mapping[str, Stored], joined: str, parts: Mapping[str, int]) -> dict[str, Stored]:
+    """Replaces each layer's tensor `joined` by `parts`, which lie in it one after another with so many rows each."""
+    found = dict(tensors)
+    total = sum(parts.values())
+    for name, tensor in tensors.items():
+        if f".{joined}." not in name:
+            continue
+        sizes = " + ".join(map(str, parts.values()))
+        require(tensor.shape[:1] == (total,), f"{name} is {list(tensor.shape)}, and its config needs {sizes} rows")
+        require(len(tensor.shape) > 1 or tensor.kind in ("F32", "F16", "BF16"), f"{name} cannot be {tensor.kind}")
+        del found[name]
+        row_bytes = tensor.nbytes // total
+        offset = tensor.offset
+        for part, rows in parts.items():
+            own_name = name.replace(joined, part)
+            require(own_name not in tensors, f"{own_name} is stored twice: alone, and in {name}")
+            found[own_name] = replace(tensor, offset=offset, nbytes=rows * row_bytes, shape=(rows, *tensor.shape[1:]))
+            offset += rows * row_bytes
+    return found

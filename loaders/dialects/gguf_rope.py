@@ -1,0 +1,103 @@
+"""RoPE's settings in a GGUF."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
+from refzoo.ops.errors import RefzooError, require
+
+from ..gguf_reader import ROPE_FACTORS
+from ..settings import Settings
+from ..sources import Gguf
+from .refusals import LONGROPE
+
+
+def read_rope(file: Gguf, keys: Settings, plain: RopeConfig, head_dim: int, context: int) -> RopeConfig:
+    """`plain` with the file's scaling."""
+    require("rope_factors_long.weight" not in file.stored, f"rope_factors_long.weight: {LONGROPE}")
+    scaling = keys.under("rope.scaling.")
+    kind = scaling.get("type", str, "linear")
+    factor = scaling.number("factor", keys.number("rope.scale_linear", 1.0), above=-1e-9) or 1.0
+    original = scaling.get("original_context_length", int, 0) or context
+    rope = plain
+    if kind == "linear":
+        rope = replace(plain, scale=1 / factor)
+    elif kind == "yarn":
+        require(original > 0, f"{scaling.prefix}original_context_length must be positive")
+        rope = replace(plain, yarn=_read_yarn(file, scaling, factor, original))
+    elif kind != "none":
+        reason = LONGROPE if kind == "longrope" else "it is not supported; none, linear and yarn are"
+        raise RefzooError(f"{scaling.prefix}type = {kind}: {reason}")
+    if not rope.yarn:
+        scaling.expect({"attn_factor": 1})
+    scaling.refuse_unread(harmless=("finetuned",))
+    return _with_factors(file, rope, head_dim)
+
+
+def _read_yarn(file: Gguf, scaling: Settings, factor: float, original: int) -> Yarn:
+    fast, slow = scaling.number("yarn_beta_fast", 32.0), scaling.number("yarn_beta_slow", 1.0)
+    yarn = Yarn(factor, original, fast, slow, scaling.get("yarn_truncate", bool, True))
+    # The converter fills `yarn_attn_factor` from either of two keys with different meanings, so no reader can apply it.
+    unchanged = {"yarn_attn_factor": [yarn.magnitude], "yarn_ext_factor": [1.0, -1.0]}
+    for key, values in unchanged.items():
+        value = scaling.number(key, values[0], above=-math.inf)
+        if not any(math.isclose(value, usual, rel_tol=1e-6) for usual in values):
+            warnings.warn(f"{file}: {scaling.prefix}{key} = {value:g} is ignored, as in llama.cpp", stacklevel=2)
+    if has_own_ramp(yarn) and "refzoo.format_version" not in file.metadata:
+        given = f"{scaling.prefix}yarn_beta_fast, yarn_beta_slow and yarn_truncate"
+        warnings.warn(f"{file}: refzoo applies {given} as transformers does; llama.cpp ignores them", stacklevel=2)
+    gain = scaling.number("attn_factor", 1.0)
+    return yarn if gain == 1 else replace(yarn, attention_factor=yarn.magnitude * gain)
+
+
+def has_own_ramp(yarn: Yarn) -> bool:
+    """Whether the blend from fast to slow pairs is another than the one that llama.cpp always takes."""
+    return (yarn.beta_fast, yarn.beta_slow, yarn.truncate) != (32, 1, True)
+
+
+def _with_factors(file: Gguf, rope: RopeConfig, head_dim: int) -> RopeConfig:
+    if ROPE_FACTORS not in file.stored:
+        return rope
+    stored = file.stored[ROPE_FACTORS]
+    pairs = (rope.width or head_dim) // 2
+    require(stored.shape == (pairs,), f"{ROPE_FACTORS} has the shape {list(stored.shape)}, not [{pairs}]")
+    factors = stored.read().float()
+    require((factors.isfinite() & (factors > 0)).all(), f"{ROPE_FACTORS} must be positive and finite")
+    noted = file.settings("refzoo.rope.llama3.")
+    if noted.values:  # Our own files keep the scaling that the factors came from.
+        low, high = noted.number("low"), noted.number("high")
+        named = replace(rope, llama3=Llama3Scaling(noted.number("factor"), noted.size("original_context"), low, high))
+        if torch.allclose(rope_factors(named, head_dim), factors, rtol=1e-6, atol=0):
+            return named
+    return replace(rope, factors=tuple(factors.tolist()))
+
+
+def rope_factors(rope: RopeConfig, head_dim: int) -> Tensor:
+    """The divisor of each frequency, which is all that a GGUF keeps of Llama 3's scaling."""
+    plain = RopeConfig(base=rope.base, width=rope.width)
+    scaled = replace(plain, factors=rope.factors, llama3=rope.llama3)
+    return (plain.frequencies(head_dim, torch.float64) / scaled.frequencies(head_dim, torch.float64)).float()
+
+
+def rope_keys(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
+    require(rope.pairing == "half", "a GGUF cannot record RoPE on adjacent pairs for this architecture")
+    require(rope.scale == 1 or not rope.yarn, "a GGUF cannot record a RoPE scale together with YaRN")
+    scaling: dict[str, Any] = {} if rope.scale == 1 else {"type": "linear", "factor": 1 / rope.scale}
+    if yarn := rope.yarn:
+        usual = Yarn(yarn.factor, yarn.original_context)
+        scaling = {
+            "type": "yarn",
+            "factor": float(yarn.factor),
+            "original_context_length": yarn.original_context,
+            "attn_factor": None if yarn.magnitude == usual.magnitude else yarn.magnitude / usual.magnitude,
+            "yarn_beta_fast": float(yarn.beta_fast),
+            "yarn_beta_slow": float(yarn.beta_slow),
+            "yarn_truncate": None if yarn.truncate else False,
+        }
+    keys = {"rope.freq_base": float(rope.base), "rope.dimension_count": rope.width or head_dim}
+    return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}

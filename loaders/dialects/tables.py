@@ -1,0 +1,94 @@
+"""Tables from our tensors to a file's. One table drives both reading and writing."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from refzoo.ops.errors import RefzooError
+
+from ..stored import Stored
+
+Shape = tuple[int, ...]
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+class Transform:
+    """How a file's tensor differs from ours. `read` and `write` undo each other. This base class changes nothing."""
+
+    def shape_in_file(self, shape: Shape) -> Shape:
+        return shape
+
+    def read(self, stored: Stored, shape: Shape) -> Stored:
+        """The file's tensor as ours, of `shape`. No value is read yet."""
+        return stored
+
+    def write(self, values: Tensor) -> Tensor:
+        return values
+
+
+@dataclass(frozen=True)
+class ReorderedRows(Transform):
+    """Of n rows, our row i is the file's row `order(n)[i]`. Such a matrix can stay packed."""
+
+    order: Callable[[int], Tensor]
+
+    def read(self, stored: Stored, shape: Shape) -> Stored:
+        return replace(stored, row_order=self.order(shape[0]))
+
+    def write(self, values: Tensor) -> Tensor:
+        return values.cpu()[self.order(len(values)).argsort()]
+
+
+@dataclass(frozen=True)
+class OtherValues(Transform):
+    """The file holds a function of our values. Both directions work in float32, and the tensor is never packed."""
+
+    from_file: Callable[[Tensor], Tensor]
+    to_file: Callable[[Tensor], Tensor]
+
+    def read(self, stored: Stored, shape: Shape) -> Stored:
+        return replace(stored, convert=self.from_file)
+
+    def write(self, values: Tensor) -> Tensor:
+        return self.to_file(values.float())
+
+
+class Row(NamedTuple):
+    name: str
+    transform: Transform = Transform()
+
+
+Rows = Mapping[str, str | Row]  # A bare name stands for a row with no transform.
+
+
+class Table:
+    """A row is for a module or for one tensor, and `{}` in its names stands for a layer's number."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = {ours: row if isinstance(row, Row) else Row(row) for ours, row in rows.items()}
+
+    def find(self, name: str) -> Row | None:
+        """The row for exactly this name, with its numbers put in."""
+        row = self.rows.get(_NUMBER.sub("{}", name))
+        return None if row is None else Row(row.name.format(*_NUMBER.findall(name)), row.transform)
+
+    def row(self, name: str) -> Row:
+        """The row for one of our tensors: its own, or else its module's."""
+        if own := self.find(name):
+            return own
+        module, _, leaf = name.rpartition(".")
+        if shared := self.find(module):
+            return Row(f"{shared.name}.{leaf}", shared.transform)
+        raise RefzooError(f"the table of tensor names has no row for {name}")
+
+    def inverse(self) -> "Table":
+        """From the file's names to ours."""
+        return Table({row.name: ours for ours, row in self.rows.items()})
+
+
+def within(ours: str, theirs: str, rows: Rows) -> dict[str, Row]:
+    """The rows with a prefix on each side."""
+    return {ours + name: Row(theirs + row.name, row.transform) for name, row in Table(rows).rows.items()}

@@ -1,0 +1,98 @@
+"""Finds where a user has changed a module, so that no shortcut and no save passes over the change in silence."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+from torch import nn
+
+from refzoo.models import ModelConfig, ModelModule
+
+from .weights import skeleton
+
+Kind = TypeVar("Kind", bound=type[nn.Module])
+_SAME_MATHS: dict[type[nn.Module], type[nn.Module]] = {}
+
+
+def same_maths_as(plain: type[nn.Module]) -> Callable[[Kind], Kind]:
+    """Declares that exactly this class, and no subclass of it, computes what `plain` does."""
+
+    def declare(kind: Kind) -> Kind:
+        _SAME_MATHS[kind] = plain
+        return kind
+
+    return declare
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    return _SAME_MATHS.get(type(module), type(module))
+
+
+def is_exactly(module: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Whether the module runs the code of one of `kinds`, or code with the same maths, and nothing else."""
+    return plain_class(module) in kinds and replaced_method(module) is None
+
+
+def replaced_method(module: nn.Module) -> str | None:
+    """A method that was replaced after its class was written, on this module or on the class."""
+    kind: type = type(module)
+    for name in vars(module).keys() & _method_names(kind):
+        return name
+    for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+        # PyTorch's own classes decorate some methods, but never `forward`.
+        names = ["forward"] if base.__module__.startswith("torch.") else list(vars(base))
+        for name in names:
+            if name in vars(base) and not _is_written_in(base, name):
+                return name
+    return None
+
+
+@cache
+def _method_names(kind: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+
+
+def _is_written_in(kind: type, name: str) -> bool:
+    value = vars(kind)[name]
+    if not inspect.isfunction(value):
+        return name != "forward"
+    same_file = value.__globals__.get("__name__") == kind.__module__
+    return name.startswith("__") or (same_file and value.__code__.co_qualname == f"{kind.__qualname__}.{name}")
+
+
+def foreign_code(module: nn.Module, own_classes: frozenset[type[nn.Module]]) -> dict[str, str]:
+    """The parts of `module` that run other code than that of `own_classes`, by path, each with what it runs."""
+    found = {}
+    for path, part in module.named_modules():
+        if plain_class(part) not in own_classes:
+            found[path] = f"is a {type(part).__name__}"
+        elif method := replaced_method(part):
+            found[path] = f"has a replaced {method}"
+    return found
+
+
+def classes_in(module: nn.Module) -> frozenset[type[nn.Module]]:
+    return frozenset(map(type, module.modules()))
+
+
+def edits(module: ModelModule) -> list[str]:
+    """How the module differs from the one that its config builds, apart from its weights' values."""
+    built = skeleton(module.config)
+    parts = dict(module.named_modules(remove_duplicate=False))
+    foreign = foreign_code(module, classes_in(built) | {type(module)})
+    found = [f"{path or 'the model'} {what}" for path, what in foreign.items()]
+    for path, expected in built.named_modules():
+        part = parts.get(path)
+        if part is None or path in foreign:
+            continue
+        if path and plain_class(part) is not type(expected):
+            found.append(f"{path} is a {type(part).__name__}")
+            continue
+        for name, value in vars(expected).items():
+            # A stack only keeps its config for reference. RoPE reads its own on every call.
+            is_reference = name == "config" and isinstance(value, ModelConfig)
+            is_setting = not name.startswith("_") and name != "training" and not is_reference
+            if is_setting and vars(part).get(name) != value:
+                found.append(f"{path}.{name} is {vars(part).get(name)!r}")
+    return found

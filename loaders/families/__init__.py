@@ -1,0 +1,34 @@
+"""The registry of text backbones, with one record for each family. Every other table is derived from it."""
+
+from typing import Any
+
+from refzoo.models import DecoderConfig
+from refzoo.ops.errors import require
+
+from . import llama, qwen3
+from .family import Family
+
+__all__ = ["FAMILIES", "Family", "family_in_gguf", "family_of", "register"]
+
+FAMILIES: dict[str, Family[Any]] = {}  # by `model_type`
+
+
+def register(family: Family[Any]) -> None:
+    name = family.config.model_type
+    taken = name in FAMILIES or family_in_gguf(family.gguf.architecture)
+    require(not taken, f"there is already a family named {name}, or {family.gguf.architecture} in a GGUF")
+    FAMILIES[name] = family
+
+
+def family_of(config: DecoderConfig) -> Family[DecoderConfig]:
+    known = config.model_type in FAMILIES
+    require(known, f"the family {config.model_type} has no record; give one to refzoo.loaders.families.register")
+    return FAMILIES[config.model_type]
+
+
+def family_in_gguf(architecture: str) -> Family[DecoderConfig] | None:
+    return next((family for family in FAMILIES.values() if family.gguf.architecture == architecture), None)
+
+
+register(qwen3.FAMILY)
+register(llama.FAMILY)

@@ -1,0 +1,63 @@
+"""What modules declare about themselves, so that code outside `models/` need not guess it."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from torch import nn
+
+from refzoo.ops import KVCache, LayerState, Mixer
+from refzoo.ops.errors import require
+
+
+class Float32Part(nn.Module):
+    """A part that is loaded dense and in float32, beside a backbone that is packed or in half precision."""
+
+    keeps_float32 = True
+
+
+class Stack(nn.Module):
+    """A module that runs the blocks in `layers` one after another, on a stream [B, T, D]."""
+
+    layers: nn.ModuleList
+
+
+class CausalStack(Stack):
+    """A stack in which a token reaches only later ones, so that it can go on from a cache.
+
+    A state belongs to a place in `layers`, so a block that stands there twice has two.
+    """
+
+    norm: nn.Module  # after the last block
+
+    @property
+    def obeys_masks(self) -> bool:
+        """Whether a mask can keep branches apart. If not, each branch must start from a copy of the cache."""
+        return all(mixer.obeys_masks for mixer in _mixers(self))
+
+    def new_cache(self, batch: int, capacity: int, static: bool = False) -> KVCache:
+        # A matrix may be stored in another type than the stream's, but a norm never is.
+        like = next(chain(self.norm.parameters(), self.parameters()))
+        states = []
+        for index, block in enumerate(self.layers):
+            mixers = _mixers(block)
+            require(len(mixers) <= 1, f"layer {index} has several mixers; give each its own place in `layers`")
+            states.append(mixers[0].new_state(batch, capacity, like.dtype) if mixers else None)
+        return KVCache.of_states(states, batch, capacity, like.device, static)
+
+    def states(self, cache: KVCache | None) -> Sequence[LayerState | None]:
+        """One for each block."""
+        if cache is None:
+            return [None] * len(self.layers)
+        sizes = f"the cache is for {len(cache.states)} layers, and the model has {len(self.layers)}"
+        require(len(cache.states) >= len(self.layers), f"{sizes}; make it with the module's new_cache")
+        return cache.states[: len(self.layers)]
+
+
+def _mixers(module: nn.Module) -> list[Mixer]:
+    return [part for part in module.modules() if isinstance(part, Mixer)]
+
+
+def blocks_of(root: nn.Module) -> dict[str, nn.Module]:
+    """The blocks of every stack in `root`, by path."""
+    blocks = {block for stack in root.modules() if isinstance(stack, Stack) for block in stack.layers}
+    return {path: module for path, module in root.named_modules() if module in blocks}

@@ -1,0 +1,38 @@
+"""The fused forms of blocks and whole models, by their exact classes. A family's file here registers its own."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from refzoo.ops import KVCache, LayerState
+
+from ..fusion import Fusion, Unfusable
+
+
+class Stream(NamedTuple):
+    """What a text backbone's blocks work on."""
+
+    x: Tensor  # the residual stream, which a block adds to in place
+    cos: Tensor  # [B, pairs]
+    sin: Tensor
+
+
+# The second argument of each function is a module of the class that it is listed under.
+BLOCKS: dict[type[nn.Module], Callable[[Fusion, Any, Stream, LayerState | None], None]] = {}
+MODELS: dict[type[nn.Module], Callable[..., None]] = {}
+
+
+def fuse(module: nn.Module, cache: KVCache, **bound: object) -> Fusion:
+    """`bound` is what the module's forward is given besides the ids and the cache."""
+    if type(module) not in MODELS:
+        raise Unfusable(f"the model is a {type(module).__name__}, which it does not know")
+    fusion = Fusion(module, cache)
+    MODELS[type(module)](fusion, fusion.exact(module, type(module)), **bound)
+    return fusion
+
+
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")
