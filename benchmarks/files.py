@@ -7,8 +7,8 @@ from pathlib import Path
 from tokenizers import pre_tokenizers
 
 import refzoo
-from refzoo.loaders.tokenizer import Tokenizer
-from refzoo.loaders.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend
 from refzoo.models import CohereAsrConfig
 from refzoo.tiny_models import tiny_model
 

@@ -20,10 +20,10 @@ import files
 import refzoo
 from memory import measure
 from peers import LlamaCpp, Ours, Transformers
-from refzoo.branches import option_logits
-from refzoo.loaders.sources import open_source
+from refzoo.decision.branches import option_logits
+from refzoo.decision.questions import Row
+from refzoo.loaders.containers.sources import open_source
 from refzoo.models import CohereAsrConfig, ConformerConfig
-from refzoo.questions import Row
 from refzoo.tiny_models import tiny_model
 from refzoo.training.methods import with_new_head
 from timing import interleaved, read_memory, report

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from refzoo.models import ModelConfig
 
+from .containers.folders import Folder
+from .containers.sources import Gguf
+from .containers.stored import Stored
 from .dialects.tables import Row
-from .folders import Folder
 from .other_keys import OtherKeys
-from .sources import Gguf
-from .stored import Stored
-from .tokenizer import Tokenizer
+from .tokenizers.tokenizer import Tokenizer
 
 Config = TypeVar("Config", bound=ModelConfig)
 Container = TypeVar("Container", Gguf, Folder, contravariant=True)

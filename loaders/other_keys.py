@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from refzoo.models import ModelConfig
 
-from .folders import Folder
-from .gguf_reader import ValueType
-from .sources import Gguf
+from .containers.folders import Folder
+from .containers.gguf_reader import ValueType
+from .containers.sources import Gguf
 
 # These `general.` keys describe one file, and not the model in it.
 ABOUT_THE_FILE = ("architecture", "alignment", "file_type", "quantization_version", "type", "quantized_by")

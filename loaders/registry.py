@@ -17,13 +17,13 @@ from refzoo.models import (
 )
 from refzoo.ops.errors import RefzooError, blame, require
 
-from . import tokenizer, tokenizer_gguf
 from .checkpoint import Checkpoint, Config, Dialect
+from .containers.folders import Folder
+from .containers.sources import Gguf
 from .dialects import cohere_folder, cohere_gguf, decision_gguf, decision_package, text_folder, text_gguf
 from .dialects.refusals import ADAPTER, refuse_model_type
 from .families import FAMILIES, family_of
-from .folders import Folder
-from .sources import Gguf
+from .tokenizers import tokenizer, tokenizer_gguf
 
 Task = Literal["text", "decision", "speech"]
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .atomic import matching
-from .folders import Folder
-from .gguf_reader import read_gguf
-from .json_files import read_json
+from .containers.atomic import matching
+from .containers.folders import Folder
+from .containers.gguf_reader import read_gguf
+from .containers.json_files import read_json
+from .containers.settings import Settings
 from .registry import Task, architecture_in
-from .settings import Settings
 
 INDEX = "model.safetensors.index.json"
 SHARDS = "model-?????-of-?????.safetensors"

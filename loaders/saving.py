@@ -18,19 +18,19 @@ from torch import Tensor, nn
 from refzoo.models import ModelModule, TiedConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .atomic import replacing_file, updating_folder
 from .checkpoint import Export
-from .destinations import file_destination, folder_destination
+from .containers.atomic import replacing_file, updating_folder
+from .containers.destinations import file_destination, folder_destination
+from .containers.gguf_writer import BLOCK_KINDS
+from .containers.journal import recover
+from .containers.scratch import PREFIX
+from .containers.sources import Source
 from .dtypes import KINDS, find_dtype
 from .edits import edits
-from .gguf_writer import BLOCK_KINDS
-from .journal import recover
 from .other_keys import OtherKeys
 from .registry import ARCHITECTURES, Task, Tie, architecture_of
 from .replaceable import replaced_files, require_model_file
-from .scratch import PREFIX
-from .sources import Source
-from .tokenizer import Tokenizer
+from .tokenizers.tokenizer import Tokenizer
 from .weights import report_faults, skeleton
 from .wrappers import unwrapped_tree
 

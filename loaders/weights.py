@@ -14,9 +14,9 @@ from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.norms import at_least_float32
 
 from .checkpoint import Checkpoint, Weights
+from .containers.stored import Stored, require_readable
 from .progress import progress
 from .registry import architecture_of
-from .stored import Stored, require_readable
 
 FAULTS_LISTED = 40
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import refzoo
-from refzoo.loaders.sources import open_source
+from refzoo.loaders.containers.sources import open_source
 
 
 def corrupt(data, header, random):

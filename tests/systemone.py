@@ -2,8 +2,8 @@
 
 import json
 
-from refzoo.loaders.chat_template import render
 from refzoo.loaders.dialects.decision_gguf import SYSTEMONE
+from refzoo.loaders.tokenizers.chat_template import render
 
 MARKS = {"sep": "\x01", "mark_option": "\x02", "mark_question": "\x03"}
 

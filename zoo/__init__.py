@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import plots
-    from .audio import read_audio
-    from .decision import DecisionModel
+    from .decision.answering import DecisionModel
     from .decoding import Sampling, generate_tokens
     from .goldens.comparison import assert_matches, compare
     from .goldens.exports import export_golden
@@ -14,18 +13,19 @@ if TYPE_CHECKING:
     from .goldens.vectors import op_vectors
     from .hooks import capture, patch
     from .inspection import inspect
-    from .language import Generation, LanguageModel
     from .loading import load, load_config, load_state_dict, load_tokenizer
     from .ops.errors import RefzooError
-    from .speech import SpeechModel
+    from .speech.audio import read_audio
+    from .speech.transcribing import SpeechModel
+    from .speech.transcript import Transcript
     from .steps import CachedStep
+    from .text.language import Generation, LanguageModel
     from .tiny_models import tiny
     from .training.calibration import calibrate
     from .training.evaluation import drift, evaluate
     from .training.finetuning import finetune
     from .training.losses import decision_loss, next_token_loss
     from .training.tasks import training_task
-    from .transcript import Transcript
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,8 +64,8 @@ __all__ = [
 
 # Each name is imported on first use, so that `refzoo --help` does not wait for torch.
 _HOMES = {
-    "audio": ("read_audio",),
-    "decision": ("DecisionModel",),
+    "speech.audio": ("read_audio",),
+    "decision.answering": ("DecisionModel",),
     "decoding": ("Sampling", "generate_tokens"),
     "goldens.comparison": ("assert_matches", "compare"),
     "goldens.exports": ("export_golden",),
@@ -73,10 +73,10 @@ _HOMES = {
     "goldens.vectors": ("op_vectors",),
     "hooks": ("capture", "patch"),
     "inspection": ("inspect",),
-    "language": ("Generation", "LanguageModel"),
+    "text.language": ("Generation", "LanguageModel"),
     "loading": ("load", "load_config", "load_state_dict", "load_tokenizer"),
     "ops.errors": ("RefzooError",),
-    "speech": ("SpeechModel",),
+    "speech.transcribing": ("SpeechModel",),
     "steps": ("CachedStep",),
     "tiny_models": ("tiny",),
     "training.calibration": ("calibrate",),
@@ -84,7 +84,7 @@ _HOMES = {
     "training.finetuning": ("finetune",),
     "training.losses": ("decision_loss", "next_token_loss"),
     "training.tasks": ("training_task",),
-    "transcript": ("Transcript",),
+    "speech.transcript": ("Transcript",),
 }
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from refzoo.loaders.folders import Folder
+from refzoo.loaders.containers.folders import Folder
+from refzoo.loaders.containers.sources import Gguf, Source, resolve_source
 from refzoo.loaders.memory import human_size
 from refzoo.loaders.registry import architecture_of, read_checkpoint, read_tokenizer
-from refzoo.loaders.sources import Gguf, Source, resolve_source
 from refzoo.loaders.weights import plan
 from refzoo.ops.errors import RefzooError
 

@@ -8,25 +8,25 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.sources import Source, open_source, resolve_source
+from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.memory import require_memory
 from refzoo.loaders.other_keys import read_other_keys
 from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
-from refzoo.loaders.sources import Source, open_source, resolve_source
-from refzoo.loaders.stored import require_readable
-from refzoo.loaders.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
 from refzoo.models import ModelConfig, ModelModule
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .decision import DecisionModel
+from .decision.answering import DecisionModel
 from .extras import require_extra
-from .fast.dense import speed_up_rows
+from .fast.cpu.dense import speed_up_rows
 from .fast.packed import pack, packed_bytes
-from .language import LanguageModel
 from .model import AnyModel, Model, can_fuse, require_fusable
-from .speech import SpeechModel
+from .speech.transcribing import SpeechModel
+from .text.language import LanguageModel
 
 Device = torch.device | str
 LoadedModel = LanguageModel | DecisionModel | SpeechModel

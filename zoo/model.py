@@ -7,20 +7,20 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name
 from refzoo.loaders.other_keys import OtherKeys
 from refzoo.loaders.registry import Task
 from refzoo.loaders.saving import save
-from refzoo.loaders.sources import Source
-from refzoo.loaders.stored import Stored
-from refzoo.loaders.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import ModelConfig, ModelModule
 from refzoo.ops.errors import RefzooError
 
 from .display import Shown, facts
 from .extras import require_extra
-from .fast.graph_step import GraphStep
+from .fast.cuda.graph_step import GraphStep
 from .fast.packed import Packed
 from .steps import PREFILL_TOKENS, CachedStep, Decodable
 
@@ -88,7 +88,7 @@ class Model(Shown, Generic[Module, Config]):
             except RefzooError as error:
                 self._give_way(str(error))
             else:
-                from .fast.fused_step import FusedStep  # This imports numba.
+                from .fast.cpu.fused_step import FusedStep  # This imports numba.
 
                 return FusedStep(module, lengths, self._give_way, **bound)
         return CachedStep(module, lengths, PREFILL_TOKENS, **bound)

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.sources import Source, open_source
 from refzoo.loaders.registry import read_checkpoint
-from refzoo.loaders.sources import Source, open_source
 from refzoo.loaders.weights import plan
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
 from .arguments import require_count
-from .audio import read_chunk
+from .decision.questions import parse_question
 from .display import shorten
 from .extras import require_extra
 from .goldens.runs import split_key
 from .hooks import capture
-from .questions import parse_question
 from .records import read_records
+from .speech.audio import read_chunk
 
 Axes = Any
 ROW = 0.27  # inches for a line of labels

@@ -8,8 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from refzoo.loaders.json_files import MAX_BYTES, parse_json
-from refzoo.loaders.user_paths import user_path
+from refzoo.loaders.containers.json_files import MAX_BYTES, parse_json
+from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.errors import RefzooError, blame, require
 
 STANDARD_INPUT = Path("-")

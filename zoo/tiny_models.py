@@ -11,16 +11,16 @@ import torch
 from tokenizers import AddedToken, pre_tokenizers
 from torch import nn
 
+from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.registry import TINY_ALIASES, architecture_of, tiny_configs
-from refzoo.loaders.sources import Source
-from refzoo.loaders.tokenizer import Tokenizer
-from refzoo.loaders.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend, sentencepiece_backend
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend, sentencepiece_backend
 from refzoo.models.cohere_asr import LANGUAGES
 from refzoo.ops.errors import require
 
 from .arguments import require_count
+from .decision.questions import OPTION, PREFIX, SUFFIX
 from .loading import LoadedModel, wrap
-from .questions import OPTION, PREFIX, SUFFIX
 
 COMMON_WORDS = "the of and to in is it you that was for on are with as be at this have from or by not what can"
 CHAT_TEMPLATE = (

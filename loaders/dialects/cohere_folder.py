@@ -12,12 +12,12 @@ from refzoo.ops.feed_forward import ACTIVATIONS
 from refzoo.ops.log_mel import FFT_SIZE, HOP, PRE_EMPHASIS, SAMPLE_RATE, WINDOW
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
-from ..folders import Folder
-from ..json_files import write_json
-from ..settings import Settings
-from ..tokenizer import token_id_settings, write_tokenizer
+from ..containers.folders import Folder
+from ..containers.json_files import write_json
+from ..containers.settings import Settings
+from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
 from .cohere_names import HUB
+from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from .refusals import NO_ENCODER
 from .tables import Row
 

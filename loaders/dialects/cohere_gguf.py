@@ -15,9 +15,9 @@ from refzoo.ops.feed_forward import ACTIVATIONS
 from refzoo.ops.log_mel import FFT_SIZE, HOP, PRE_EMPHASIS, SAMPLE_RATE, WINDOW, mel_filterbank
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..gguf_writer import descriptive_metadata, entries, plain_entry, write_model
-from ..sources import Gguf
-from ..tokenizer_gguf import tokenizer_metadata
+from ..containers.gguf_writer import descriptive_metadata, entries, plain_entry, write_model
+from ..containers.sources import Gguf
+from ..tokenizers.tokenizer_gguf import tokenizer_metadata
 from .cohere_names import TRANSCRIBE_CPP
 from .refusals import NO_ENCODER
 

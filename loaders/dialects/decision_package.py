@@ -12,12 +12,12 @@ from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import require
 
 from ..checkpoint import Checkpoint, Export, Weights
+from ..containers.folders import Folder
+from ..containers.json_files import write_json
+from ..containers.settings import Settings
 from ..families import family_of
-from ..folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
-from ..folders import Folder
-from ..json_files import write_json
-from ..settings import Settings
-from ..tokenizer import token_id_settings, write_tokenizer
+from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
+from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from .refusals import ADAPTER
 from .tables import Row
 from .text_folder import read_backbone

@@ -8,7 +8,7 @@ from typing import Any
 from refzoo.models import DecoderConfig
 from refzoo.ops.errors import require
 
-from ..settings import Settings
+from ..containers.settings import Settings
 from .folder_rope import read_rope, rope_keys
 from .own_fields import read_own_fields
 from .refusals import CLASSIFIER, SLIDING_WINDOW

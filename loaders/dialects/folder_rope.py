@@ -11,7 +11,7 @@ import torch
 from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
 from refzoo.ops.errors import RefzooError, require
 
-from ..settings import Settings
+from ..containers.settings import Settings
 from .refusals import LONGROPE
 
 PARTIAL_ROTATION = (

@@ -9,10 +9,10 @@ from refzoo.models import DecoderConfig
 from refzoo.ops import RopeConfig
 from refzoo.ops.errors import require
 
-from ..gguf_reader import ROPE_FACTORS
-from ..settings import Settings
-from ..sources import Gguf
-from ..stored import Stored
+from ..containers.gguf_reader import ROPE_FACTORS
+from ..containers.settings import Settings
+from ..containers.sources import Gguf
+from ..containers.stored import Stored
 from .gguf_rope import has_own_ramp, read_rope, rope_keys
 from .own_fields import own_field_keys, read_own_fields
 from .refusals import CLASSIFIER, EXPERTS, SLIDING_WINDOW

@@ -11,9 +11,9 @@ from torch import Tensor
 from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
 from refzoo.ops.errors import RefzooError, require
 
-from ..gguf_reader import ROPE_FACTORS
-from ..settings import Settings
-from ..sources import Gguf
+from ..containers.gguf_reader import ROPE_FACTORS
+from ..containers.settings import Settings
+from ..containers.sources import Gguf
 from .refusals import LONGROPE
 
 

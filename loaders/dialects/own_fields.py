@@ -7,7 +7,7 @@ from typing import Any
 
 from refzoo.models import DecoderConfig
 
-from ..settings import Settings
+from ..containers.settings import Settings
 
 SHARED = {field.name for field in fields(DecoderConfig)}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from refzoo.ops.errors import RefzooError
 
-from ..stored import Stored
+from ..containers.stored import Stored
 
 Shape = tuple[int, ...]
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")

@@ -8,11 +8,11 @@ from refzoo.models import DecoderConfig
 from refzoo.ops.errors import blame
 
 from ..checkpoint import Checkpoint, Config, Export, Weights
+from ..containers.gguf_reader import ROPE_FACTORS
+from ..containers.gguf_writer import Entry, descriptive_metadata, entries, plain_entry, write_model
+from ..containers.sources import Gguf
 from ..families import family_in_gguf, family_of
-from ..gguf_reader import ROPE_FACTORS
-from ..gguf_writer import Entry, descriptive_metadata, entries, plain_entry, write_model
-from ..sources import Gguf
-from ..tokenizer_gguf import tokenizer_metadata
+from ..tokenizers.tokenizer_gguf import tokenizer_metadata
 from .gguf_rope import rope_factors
 from .tables import Table
 

@@ -29,7 +29,7 @@ def decide(
     as_json: Json = False,
 ) -> None:
     """Answer System One requests. JSON Lines in gives JSON Lines out."""
-    from refzoo.loaders.user_paths import user_path
+    from refzoo.loaders.containers.user_paths import user_path
     from refzoo.ops.errors import require
     from refzoo.records import STANDARD_INPUT, read_records
 
@@ -68,7 +68,7 @@ class RequestFile:
     def responses(self, model: "refzoo.DecisionModel", records: Iterable["Record"]) -> Iterator[Mapping[str, Any]]:
         """A response or an error for each record, for as long as someone reads them."""
         from refzoo.batching import groups
-        from refzoo.decision import WINDOW
+        from refzoo.decision.answering import WINDOW
         from refzoo.loaders.progress import progress
 
         for window in groups(progress("Deciding", "requests", records), lambda window: len(window) <= WINDOW):
@@ -94,7 +94,7 @@ class RequestFile:
 
     def _check(self, record: "Record") -> str | None:
         """Prints and returns the error of a record that is no request."""
-        from refzoo.questions import parse_request
+        from refzoo.decision.questions import parse_request
 
         try:
             if isinstance(record.value, refzoo.RefzooError):

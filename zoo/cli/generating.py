@@ -71,7 +71,7 @@ def generate(
 
 
 def _read_standard_input() -> str:
-    from refzoo.loaders.json_files import MAX_BYTES
+    from refzoo.loaders.containers.json_files import MAX_BYTES
     from refzoo.records import STANDARD_INPUT, text_lines
 
     lines = []
@@ -85,8 +85,8 @@ def _read_standard_input() -> str:
 
 
 def _template_option(text: str) -> tuple[str, Any]:
-    from refzoo.language import Options
-    from refzoo.loaders.json_files import parse_json
+    from refzoo.loaders.containers.json_files import parse_json
+    from refzoo.text.language import Options
 
     name, _, value = text.partition("=")
     if name in (*vars(Options()), "chat", "messages", "prompt", "self"):

@@ -53,8 +53,8 @@ def transcribe(
     as_json: Json = False,
 ) -> None:
     """Transcribe recordings of any length."""
-    from refzoo.loaders.atomic import replacing_file
-    from refzoo.loaders.user_paths import user_path
+    from refzoo.loaders.containers.atomic import replacing_file
+    from refzoo.loaders.containers.user_paths import user_path
     from refzoo.ops.errors import require
 
     is_one = len(audio) == 1
@@ -127,7 +127,7 @@ def _formatted(audio: Path, transcript: "refzoo.Transcript", form: str) -> str:
 
 def _targets(recordings: list[Path], output: str, suffix: str) -> dict[Path, Path]:
     """The file to write for each recording."""
-    from refzoo.loaders.user_paths import require_replaceable, user_path
+    from refzoo.loaders.containers.user_paths import require_replaceable, user_path
     from refzoo.ops.errors import require
 
     place = user_path(output)
@@ -144,7 +144,7 @@ def _targets(recordings: list[Path], output: str, suffix: str) -> dict[Path, Pat
 
 def _is_transcript(path: Path) -> bool:
     """In any of the four formats. Plain text has no mark of its own, so it must be one line under a plain name."""
-    from refzoo.loaders.json_files import MAX_BYTES, parse_json
+    from refzoo.loaders.containers.json_files import MAX_BYTES, parse_json
     from refzoo.records import require_utf8
 
     if path.stat().st_size > MAX_BYTES:

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from refzoo.loaders.stored import VALUES_AT_ONCE, Stored
+from refzoo.loaders.containers.stored import VALUES_AT_ONCE, Stored
 from refzoo.ops.blocks import dequantize
 
-from .tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
+from .cpu.tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
 
 VALUES_IN_A_PRODUCT = 2**21  # So many are dequantised at once for PyTorch's product.
 
@@ -86,7 +86,7 @@ class Matrix:
         y = x.new_empty(len(x), self.rows)
         descriptor = self.descriptor
         if descriptor and x.dtype == torch.float32 and self.kernel_is_faster(len(x)):
-            from .program import Program
+            from .cpu.program import Program
 
             program = Program()
             program.product(self.kind, descriptor, x.contiguous(), y)
@@ -114,14 +114,14 @@ class TiledMatrix(Matrix):
         return Descriptor(words, halves, smalls, self.rows, self.columns)
 
     def kernel_is_faster(self, batch: int) -> bool:
-        from .block_kernels import WIDE
+        from .cpu.block_kernels import WIDE
 
         # With AVX-512's registers the kernel runs near the processor's peak, on any batch.
         return batch <= 64 or WIDE == 8
 
     def values(self, start: int, stop: int) -> Tensor:
-        from .block_kernels import values_kernel
-        from .program import Op, Program
+        from .cpu.block_kernels import values_kernel
+        from .cpu.program import Op, Program
 
         count = stop - start
         # With an odd number of cache lines between them, columns do not evict each other.

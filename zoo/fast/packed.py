@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.edits import same_maths_as
 from refzoo.loaders.progress import progress
-from refzoo.loaders.stored import Stored
 from refzoo.loaders.weights import dense_bytes
 from refzoo.models.parts import Float32Part
 from refzoo.ops.errors import require

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name, find_dtype
 from refzoo.loaders.edits import is_exactly
-from refzoo.loaders.stored import Stored
 from refzoo.ops import Attention
 from refzoo.ops.blocks import FORMATS, PLAIN_TYPES, block_size
 from refzoo.ops.errors import RefzooError

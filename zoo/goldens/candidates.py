@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refzoo.loaders.magic import container_kind
-from refzoo.loaders.safetensors_reader import open_safetensors
-from refzoo.loaders.sources import Gguf, Source, open_source
-from refzoo.loaders.user_paths import user_path
+from refzoo.loaders.containers.magic import container_kind
+from refzoo.loaders.containers.safetensors_reader import open_safetensors
+from refzoo.loaders.containers.sources import Gguf, Source, open_source
+from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 

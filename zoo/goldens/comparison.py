@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from refzoo.loaders.sources import Source
+from refzoo.loaders.containers.sources import Source
 from refzoo.ops.errors import RefzooError, require
 
 from ..model import Model

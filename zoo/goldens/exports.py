@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from refzoo.loaders.sources import Source
-from refzoo.loaders.user_paths import user_path
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.errors import require
 
 from .llama_logits import write_results

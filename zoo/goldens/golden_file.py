@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.stored import file_digests
+from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.memory import free_memory, human_size
-from refzoo.loaders.sources import Source
-from refzoo.loaders.stored import file_digests
-from refzoo.loaders.user_paths import user_path
 from refzoo.ops.errors import require
 
 from ..arguments import require_count

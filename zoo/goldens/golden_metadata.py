@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from refzoo.loaders.settings import Settings
-from refzoo.loaders.stored import Stored
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.containers.stored import Stored
 from refzoo.ops.errors import blame, require
 
-from ..audio import CHUNK, MIN_SAMPLES
-from ..questions import parse_question, parse_request
+from ..decision.questions import parse_question, parse_request
+from ..speech.audio import CHUNK, MIN_SAMPLES
 from .arithmetic import ARITHMETICS
 from .runs import RUNS, SAMPLES, split_key
 

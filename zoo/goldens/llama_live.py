@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.dialects.tables import ReorderedRows
 from refzoo.loaders.registry import read_checkpoint
-from refzoo.loaders.sources import open_source
 from refzoo.models import Decision2Config
 from refzoo.ops.errors import RefzooError, require
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refzoo.loaders.atomic import replacing_file
-from refzoo.loaders.gguf_writer import plain_entry, write_gguf
-from refzoo.loaders.sources import Gguf, open_source
-from refzoo.loaders.user_paths import require_replaceable
+from refzoo.loaders.containers.atomic import replacing_file
+from refzoo.loaders.containers.gguf_writer import plain_entry, write_gguf
+from refzoo.loaders.containers.sources import Gguf, open_source
+from refzoo.loaders.containers.user_paths import require_replaceable
 from refzoo.ops.errors import RefzooError, require
 
 from .stored_golden import Golden

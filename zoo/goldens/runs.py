@@ -13,9 +13,9 @@ from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP
 from refzoo.ops.placement import QUERIES_AT_ONCE
 
-from ..audio import clip_name, read_chunk
+from ..decision.questions import Question, parse_question
 from ..hooks import callable_modules, hooked
-from ..questions import Question, parse_question
+from ..speech.audio import clip_name, read_chunk
 
 Visit = Callable[[str, Tensor], Tensor | None]
 SAMPLES = "input.samples"

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refzoo.loaders.sources import Source
-from refzoo.loaders.stored import Stored
-from refzoo.loaders.user_paths import user_path
-from refzoo.loaders.versioned_files import VersionedFormat
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.containers.user_paths import user_path
+from refzoo.loaders.containers.versioned_files import VersionedFormat
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..loading import as_model

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refzoo.loaders.atomic import replacing_folder
-from refzoo.loaders.destinations import folder_destination
-from refzoo.loaders.folders import Folder
-from refzoo.loaders.json_files import read_json, write_json
-from refzoo.loaders.sources import open_source
-from refzoo.loaders.user_paths import require_replaceable
+from refzoo.loaders.containers.atomic import replacing_folder
+from refzoo.loaders.containers.destinations import folder_destination
+from refzoo.loaders.containers.folders import Folder
+from refzoo.loaders.containers.json_files import read_json, write_json
+from refzoo.loaders.containers.sources import open_source
+from refzoo.loaders.containers.user_paths import require_replaceable
 from refzoo.ops.errors import require
 
 from ..model import Model

@@ -11,9 +11,9 @@ import torch
 from torch import Generator, Tensor
 from torch.func import functional_call
 
-from refzoo.loaders.sources import Source
-from refzoo.loaders.user_paths import user_path
-from refzoo.loaders.versioned_files import VersionedFormat
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.user_paths import user_path
+from refzoo.loaders.containers.versioned_files import VersionedFormat
 from refzoo.ops import Attention, LayerNorm, RMSNorm, Rope, RopeConfig, Rotate, causal_mask, dequantize
 from refzoo.ops.blocks import PLAIN_TYPES, block_size, can_dequantize
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.saving import check_target
-from refzoo.loaders.sources import Source
 from refzoo.ops.errors import RefzooError, require
 
 from ..loading import as_model

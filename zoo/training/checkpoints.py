@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from refzoo.loaders.settings import Settings
-from refzoo.loaders.versioned_files import VersionedFormat
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.containers.versioned_files import VersionedFormat
 from refzoo.ops.errors import blame, require
 
 CHECKPOINT = VersionedFormat("refzoo-training-checkpoint", 1, "a training checkpoint")

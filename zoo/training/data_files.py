@@ -8,9 +8,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from refzoo.loaders.json_files import MAX_BYTES
-from refzoo.loaders.sources import Source
-from refzoo.loaders.user_paths import user_path
+from refzoo.loaders.containers.json_files import MAX_BYTES
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..arguments import plain

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from refzoo.loaders.json_files import parse_json
+from refzoo.loaders.containers.json_files import parse_json
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..arguments import plain, require_number
-from ..questions import Question, canonical, parse_question, parse_request, payload_text
+from ..decision.questions import Question, canonical, parse_question, parse_request, payload_text
 from ..records import read_document
 from ..terminal import inert_line
 from .data_files import LISTED, boolean

@@ -15,9 +15,9 @@ from refzoo.ops.errors import require
 
 from ..arguments import require_number
 from ..batching import groups, pad_right
-from ..branches import BATCH_TOKENS, option_logits
-from ..decision import WINDOW
-from ..questions import Row
+from ..decision.answering import WINDOW
+from ..decision.branches import BATCH_TOKENS, option_logits
+from ..decision.questions import Row
 from .data_files import Data, read_rows
 from .decision_rows import Labelled, is_plain, parse_row, table_question
 from .losses import decision_loss

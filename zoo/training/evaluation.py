@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.progress import progress
-from refzoo.loaders.sources import Source
 from refzoo.ops.errors import require
 
 from ..loading import as_model

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.memory import free_memory, human_size
 from refzoo.loaders.saving import check_target, save
-from refzoo.loaders.sources import Source
-from refzoo.loaders.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import blame, require
 
 from ..arguments import plain

@@ -16,7 +16,7 @@ from refzoo.loaders.progress import progress
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..batching import groups
-from ..branches import BATCH_TOKENS
+from ..decision.branches import BATCH_TOKENS
 from .checkpoints import load_checkpoint, save_checkpoint
 from .methods import checkpointing
 from .recipe import Recipe, schedule

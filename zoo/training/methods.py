@@ -17,7 +17,7 @@ from refzoo.loaders.weights import skeleton
 from refzoo.models import Decision2, Decision2Config, DecisionHead, ModelModule
 from refzoo.models.parts import blocks_of
 
-from ..decision import DecisionModel
+from ..decision.answering import DecisionModel
 from ..hooks import Patterns, callable_modules, overriding, select
 from ..model import Model
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from refzoo.loaders.messages import CHAT_ROLES, Message, content_text
 from refzoo.loaders.progress import progress
+from refzoo.loaders.tokenizers.messages import CHAT_ROLES, Message, content_text
 from refzoo.ops.errors import require
 
-from ..audio import chunks, read_audio
 from ..batching import pad_right
 from ..extras import require_extra
-from ..speech import pad_clips
+from ..speech.audio import chunks, read_audio
+from ..speech.transcribing import pad_clips
 from ..steps import PREFILL_TOKENS
 from .data_files import Data, boolean, read_rows
 from .losses import IGNORED, next_token_loss

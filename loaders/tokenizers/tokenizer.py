@@ -1,0 +1,300 @@
+"""Text to token ids and back, and a tokenizer's files in a folder."""
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from refzoo.ops.errors import RefzooError, blame, require
+
+from ..containers.folders import Folder
+from ..containers.json_files import write_json
+from ..containers.magic import refuse_failed_download
+from ..containers.settings import Settings
+from .chat_template import probe
+from .messages import MARK, Message, chat_text, plain_messages, plain_options
+from .token_counts import has_more_tokens
+
+BORROW = "give one with load(…, tokenizer=SOURCE) or --tokenizer"
+MAX_TOKENS_PER_CHARACTER = 6
+
+
+class GgufRecord(NamedTuple):
+    """What a tokenizer's GGUF said, so that saving it can say again what is still true."""
+
+    keys: dict[str, Any]  # All of the file's `tokenizer.*` keys.
+    end_ids: tuple[int, ...]  # As they were loaded.
+    implied_end_ids: tuple[int, ...]  # Those that llama.cpp's rules added to the list that refzoo wrote there.
+
+
+@dataclass(repr=False, eq=False)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    origin: str = "the tokenizer"  # for messages
+    named: dict[str, str] = field(default_factory=dict)  # "eos_token" and the like, to their text
+    end_ids: tuple[int, ...] = ()
+    chat_template: str | None = None
+    other_templates: dict[str, str] = field(default_factory=dict)  # by name, such as "tool_use"
+    gguf: GgufRecord | None = None
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({len(self):,} tokens, {'with' if self.chat_template else 'no'} chat template)"
+
+    def __len__(self) -> int:
+        return self.backend.get_vocab_size()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, the ids include what the checkpoint puts around a text, such as a BOS."""
+        _require_text(text)
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_framed(self, text: str) -> list[int]:
+        """As `encode`, but a text that a template has already given its BOS or its end token gets no second one."""
+        ids = self.encode(text, add_special_tokens=False)
+        before, after = framing(self.backend)
+        if ids[: len(before)] == before:
+            before = []
+        if self.is_ended(ids):
+            after = []
+        return before + ids + after
+
+    def is_ended(self, ids: Sequence[int]) -> bool:
+        """Whether the last token, white space aside, is an end token."""
+        for token in reversed(ids):
+            if token in self.end_ids:
+                return True
+            if self.decode([token], skip_special_tokens=False).strip():
+                return False
+        return False
+
+    def overflows(self, text: str, limit: int) -> bool:
+        """True if the text is sure to have over `limit` tokens. If not, it is short enough to encode and count."""
+        _require_text(text)
+        return has_more_tokens(self.backend, text, limit)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool | None = None) -> str:
+        """Special tokens are shown, unless the tokenizer takes their text for ordinary text, as Cohere's does."""
+        skip = self.backend.encode_special_tokens if skip_special_tokens is None else skip_special_tokens
+        try:
+            return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip)
+        except (OverflowError, TypeError, ValueError, RuntimeError):
+            raise RefzooError("token ids must be a flat list of whole numbers, from 0") from None
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """Each token as readable text. Neighbours that spell one character between them all show it, as "🦙 1/3"."""
+        tokens = [int(token) for token in ids]
+        texts: list[str] = []
+        while len(texts) < len(tokens):
+            texts += self._first_pieces(tokens[len(texts) : len(texts) + MAX_TOKENS_PER_CHARACTER])
+        return texts
+
+    def _first_pieces(self, tokens: list[int]) -> list[str]:
+        """The first token's text, with that of the neighbours which complete its last character."""
+        alone = self.decode(tokens[:1], skip_special_tokens=False)
+        if "\ufffd" in alone:
+            for count in range(2, len(tokens) + 1):
+                text = self.decode(tokens[:count], skip_special_tokens=False)
+                if "\ufffd" not in text:
+                    return [f"{text} {part + 1}/{count}" for part in range(count)]
+        name = self.backend.id_to_token(tokens[0]) or ""
+        return [name.replace("▁", " ") if "▁" in name else alone]  # Decoding drops a first token's space.
+
+    def token_id(self, piece: str) -> int:
+        token = self.backend.token_to_id(piece)
+        if token is None:
+            raise RefzooError(f"{self.origin}: the vocabulary has no {piece}")
+        return token
+
+    def special_tokens(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    def template_for(self, tools: object = None) -> str:
+        """The template that a chat with these tools gets."""
+        template = self.chat_template
+        if tools is not None:
+            template = self.other_templates.get("tool_use", template)
+        if not template:
+            raise RefzooError(f"{self.origin}: there is no chat template; use plain generation")
+        return str(template)
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool | str = False,
+        **options: object,
+    ) -> str:
+        """The messages under the checkpoint's template. `options`, such as `enable_thinking`, go to the template.
+
+        `continue_final_message` can also name the field to continue, such as "reasoning_content".
+        """
+        template = self.template_for(options.get("tools"))
+        continued = None
+        if continue_final_message:
+            continued = continue_final_message if isinstance(continue_final_message, str) else "content"
+        chat = plain_messages(messages)
+        variables = plain_options({**self.named, **options})
+        variables["add_generation_prompt"] = bool(add_generation_prompt) and not continued
+        with blame(self.origin):
+            return chat_text(template, chat, variables, continued)
+
+    def end_at_turns(self) -> None:
+        """Adds the token with which the chat template ends a reply. A base model's settings often leave it out."""
+        if not self.chat_template:
+            return
+        question = {"role": "user", "content": "Hello"}
+        reply = {"role": "assistant", "content": MARK}
+        variables = plain_options(self.named) | {"add_generation_prompt": False}
+        # Some templates have no such token, and a reply ends with the one that opens the next turn.
+        for messages in ([question, reply], [question, reply, question]):
+            prompt = probe(self.chat_template, variables | {"messages": messages})
+            if prompt is None:
+                return  # The model still serves for plain text, and a chat will name the fault.
+            end = self._closing_token(prompt.partition(MARK)[2])
+            if end is not None:
+                self.end_ids = tuple(dict.fromkeys([*self.end_ids, end]))
+                return
+
+    def _closing_token(self, after_reply: str) -> int | None:
+        """Of the added tokens that follow at once, the first special one. Those before it are tags, as </answer>."""
+        added = self.backend.get_added_tokens_decoder()
+        start = after_reply.lstrip()[:1000].encode(errors="replace").decode()
+        ids = self.encode(start, add_special_tokens=False)
+        closing = list(takewhile(lambda token: token in added and added[token].content.strip(), ids))
+        if not closing:
+            return None
+        return next((token for token in closing if added[token].special), closing[-1])
+
+    def stated_end_ids(self) -> list[int]:
+        """The end tokens to save. Those that only a GGUF implied stay out, so that a round trip adds none."""
+        implied = self.gguf.implied_end_ids if self.gguf else ()
+        return [int(end) for end in self.end_ids if end not in implied]
+
+
+def _require_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise RefzooError(f"a text must be a string, not {reprlib.repr(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RefzooError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+
+
+def framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    encoded = backend.encode("a")
+    own = [index for index, sequence in enumerate(encoded.sequence_ids) if sequence is not None] or [0]
+    return encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]
+
+
+def parse_backend(document: bytes) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_buffer(document)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library raises bare exceptions, and panics.
+        raise RefzooError(f"not a tokenizer that can be read ({error}); {BORROW}") from None
+    backend.no_truncation()  # A trainer's setting, left in the file, would cut prompts silently.
+    backend.no_padding()
+    return backend
+
+
+def read_tokenizer(folder: Folder) -> Tokenizer:
+    require("tokenizer.json" in folder, f"{folder}: there is no tokenizer.json; {BORROW}")
+    folder.json("tokenizer.json")  # This applies the limits, and names a failed download.
+    with blame(folder.root / "tokenizer.json"):
+        tokenizer = Tokenizer(parse_backend(folder.content("tokenizer.json")), str(folder))
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        with folder.settings(name, optional=True) as settings:
+            _apply(settings, tokenizer)
+    if "chat_template.jinja" in folder:
+        tokenizer.chat_template = _template(folder, "chat_template.jinja")
+    for name in folder.glob("additional_chat_templates/*.jinja"):
+        tokenizer.other_templates[Path(name).stem] = _template(folder, name)
+
+    ends = [tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))]
+    for name in ("generation_config.json", "config.json"):
+        with folder.settings(name, optional=True) as settings:
+            named = settings.raw("eos_token_id", [])
+            ends += named if isinstance(named, list) else [named]
+            require(all(end is None or type(end) is int for end in ends), "eos_token_id must be an id or a list of ids")
+    tokenizer.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None and end >= 0))
+    tokenizer.end_at_turns()
+    return tokenizer
+
+
+def _template(folder: Folder, name: str) -> str:
+    content = folder.content(name)
+    with blame(folder.root / name):
+        if b"{%" not in content and b"{{" not in content:
+            refuse_failed_download(content[:64])
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _apply(settings: Settings, tokenizer: Tokenizer) -> None:
+    backend = tokenizer.backend
+    _add_tokens(settings.section("added_tokens_decoder"), backend)
+    for role, value in settings.values.items():
+        if role.endswith("_token") and isinstance(value, str):
+            tokenizer.named[role] = value
+        elif role.endswith("_token") and isinstance(value, dict):
+            tokenizer.named[role] = settings.section(role).get("content", str)
+
+    is_sentencepiece = isinstance(backend.model, tokenizers.models.BPE) and backend.model.byte_fallback
+    if is_sentencepiece and settings.get("tokenizer_class", str, "").startswith("LlamaTokenizer"):
+        # transformers rebuilds this class from these two keys, whatever tokenizer.json says of spaces.
+        scheme = "always" if settings.get("legacy", bool, False) else "first"
+        if not settings.get("add_prefix_space", bool, True):
+            scheme = "never"
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
+    backend.encode_special_tokens = settings.get("split_special_tokens", bool, False)
+
+    templates = settings.raw("chat_template", [])
+    if not isinstance(templates, list):
+        templates = [{"template": templates}]
+    for entry in map(Settings, templates):
+        tokenizer.other_templates[entry.get("name", str, "default")] = entry.get("template", str)
+    tokenizer.chat_template = tokenizer.other_templates.pop("default", None)
+
+
+def _add_tokens(added: Settings, backend: tokenizers.Tokenizer) -> None:
+    """Adds those that tokenizer.json lacks, in the order of their ids."""
+    for key in sorted(added.values, key=lambda key: (len(key), key)):
+        entry = added.section(key)
+        text = entry.get("content", str)
+        if backend.token_to_id(text) is None:
+            flags = {flag: entry.get(flag, bool, False) for flag in ("lstrip", "rstrip", "normalized", "special")}
+            backend.add_tokens([tokenizers.AddedToken(text, **flags)])
+            require(str(backend.token_to_id(text)) == key, f"the added token {text} cannot have the id {key}")
+
+
+def write_tokenizer(tokenizer: Tokenizer, root: Path) -> None:
+    (root / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": tokenizer.backend.encode_special_tokens,
+    }
+    write_json(root / "tokenizer_config.json", settings | tokenizer.named)
+    if tokenizer.chat_template:
+        (root / "chat_template.jinja").write_bytes(tokenizer.chat_template.encode())
+    for name, template in tokenizer.other_templates.items():
+        require(name.replace("-", "_").isidentifier(), f"the chat template name {name!r} cannot be a file name")
+        (root / "additional_chat_templates").mkdir(exist_ok=True)
+        (root / "additional_chat_templates" / f"{name}.jinja").write_bytes(template.encode())
+
+
+def token_id_settings(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The ids that transformers looks for in config.json and generation_config.json."""
+    ids = {
+        f"{role}_id": tokenizer.backend.token_to_id(tokenizer.named.get(role, ""))
+        for role in ("bos_token", "pad_token")
+    }
+    ends = tokenizer.stated_end_ids()
+    return ids | {"eos_token_id": ends[0] if len(ends) == 1 else ends or None}

@@ -1,0 +1,190 @@
+"""The contract of a backbone, over every family in the registry, under the language head and the decision head."""
+
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import refzoo
+import toy_family  # noqa: F401
+from helpers import DEVICES, REQUEST, close, nmse, outputs
+from refzoo.batching import pad_right
+from refzoo.decision.branches import option_logits
+from refzoo.decision.questions import Row
+from refzoo.loaders.families import FAMILIES
+from refzoo.tiny_models import tiny_model
+from training_data import CHATS, DECISIONS
+
+pytestmark = pytest.mark.filterwarnings("ignore:no other runtime", "ignore:the score bias")
+IDS = torch.randint(400, (3, 70), generator=torch.Generator().manual_seed(0)).tolist()
+PROMPTS = [IDS[0], IDS[1][:1], IDS[2][:33]]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+def under(head, family, device="cpu"):
+    model = tiny_model(family) if head == "text" else tiny_model("decision2", backbone=FAMILIES[family].tiny)
+    if head == "decision":  # A decision model has no output matrix that could be apart from the embedding.
+        model.module.config = replace(model.config, backbone=replace(model.config.backbone, tie_word_embeddings=True))
+    model.module.to(device)
+    return model
+
+
+@pytest.fixture(scope="module")
+def language(family, device):
+    return under("text", family, device)
+
+
+@pytest.fixture(scope="module", params=["text", "decision"])
+def files(request, family, tmp_path_factory):
+    """The model, and its files by type."""
+    root = tmp_path_factory.mktemp(family)
+    model = under(request.param, family)
+    names = {None: "folder", "f32": "f32.gguf", "q8_0": "q8_0.gguf"}
+    return model, {quant: model.save(root / name, quant) for quant, name in names.items()}
+
+
+def same_logits(ours, theirs):
+    assert nmse(ours.cpu(), theirs.cpu()) < 1e-10
+
+
+@pytest.mark.parametrize("piece", [1, 16, 512])
+@torch.no_grad()
+def test_cached_padded_and_in_pieces_equals_one_pass_alone(language, piece):
+    step = refzoo.CachedStep(language.module, [len(row) for row in PROMPTS], piece)
+    logits = [step(pad_right(PROMPTS, device=language.device))]
+    logits += [step(torch.full((3, 1), token, device=language.device)) for token in (5, 6)]
+    for index, row in enumerate(PROMPTS):
+        same_logits(torch.stack(logits)[:, index], language.logits([*row, 5, 6])[-3:])
+
+
+@torch.no_grad()
+def test_padding_that_a_mask_marks_reaches_no_token(language):
+    real = torch.tensor([[0, 0, 1, 1, 0, 1, 1, 0]], device=language.device).bool()
+    ids = torch.tensor([IDS[0][:8]], device=language.device)
+    logits = language.module(ids, (real.cumsum(1) - 1).clamp(min=0), real)
+    same_logits(logits[real], language.logits(ids[real]))
+
+
+@torch.no_grad()
+def test_a_long_pass_in_parts_equals_the_whole(language):
+    ids = IDS[0] * 16
+    with refzoo.capture(language.module, "*.attend") as seen:
+        whole = language.logits(ids)
+    assert all(len(calls) == 1 for calls in seen.values())
+    same_logits(language.logits(ids), whole)
+
+
+@torch.no_grad()
+def test_a_cache_is_restored_to_its_copy(language):
+    def run(ids, cache):
+        return language.module(torch.tensor([ids], device=language.device), cache=cache)[0]
+
+    cache = language.module.new_cache(1, 64)
+    run(IDS[0][:30], cache)
+    saved = cache.copy()
+    for branch in (IDS[1][:9], IDS[2][:5], IDS[1][:9]):
+        same_logits(run(branch, cache), language.logits(IDS[0][:30] + branch)[30:])
+        cache.restore(saved)
+    if cache.can_rewind:
+        cache.rewind(10)
+        same_logits(run(IDS[1][:4], cache), language.logits(IDS[0][:10] + IDS[1][:4])[10:])
+    else:
+        with pytest.raises(refzoo.RefzooError, match=r"cannot rewind.*cache\.copy"):
+            cache.rewind(10)
+
+
+@torch.no_grad()
+def test_a_mask_over_branches_is_obeyed_or_refused(language):
+    ids = torch.tensor([IDS[0][:6]], device=language.device)
+    hides_the_first = torch.ones(1, 6, 6, device=language.device).tril().bool()
+    hides_the_first[0, 1:, 0] = False
+    if language.module.model.obeys_masks:
+        same_logits(language.module(ids, mask=hides_the_first)[0, 1:], language.logits(IDS[0][1:6]))
+    else:
+        with pytest.raises(refzoo.RefzooError, match="recurrent"):
+            language.module(ids, mask=hides_the_first)
+
+
+@pytest.mark.parametrize("piece", [8, 512])
+@torch.no_grad()
+def test_branched_equals_alone_and_the_trunk_runs_once(family, device, piece):
+    module = under("decision", family, device).module
+    rows = [Row(IDS[0][:40] + IDS[1][start:stop], [41, 43]) for start, stop in ((0, 30), (30, 36), (40, 49))]
+    requests = [rows, [Row(IDS[2][:12], [3, 7, 9])], [Row(IDS[2][:5], [1, 2])]]
+    with refzoo.capture(module, "model.norm") as seen:
+        results = option_logits(module, requests, piece)
+    assert sum(states.shape[1] for states in seen["model.norm"]) <= 40 + 45 + 12 + 5
+    for asked, logits in zip(requests, results, strict=True):
+        for row, branched in zip(asked, logits, strict=True):
+            parts = (torch.tensor([part], device=device) for part in (row.ids, row.option_rows, row.query_row))
+            close(branched, module(*parts)[0])
+
+
+@pytest.mark.parametrize("quant", [None, "f32"])
+def test_saved_equals_loaded(files, quant):
+    model, paths = files
+    loaded = refzoo.load(paths[quant])
+    assert loaded.config == model.config
+    assert nmse(outputs(loaded), outputs(model)) < 1e-10
+    assert refzoo.inspect(paths[quant]).refusal is None
+
+
+def test_packed_equals_dense(files):
+    dense, packed = (refzoo.load(files[1]["q8_0"], packed=packed) for packed in (False, True))
+    assert packed.packed
+    assert nmse(outputs(packed), outputs(dense)) < 1e-10
+
+
+def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
+    model = under("text", family)
+    expected = model.generate(PROMPTS, 6)
+    model.fused = True
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert model.generate(PROMPTS, 6) == expected
+    assert all("does not know" in str(warning.message) for warning in said)
+    assert len(said) == (0 if model.module.model.obeys_masks else 1)
+
+
+def test_a_golden_replays_and_finds_a_fault(files, tmp_path):
+    model, paths = files
+    given = {"prompt": "It is what you have", "steps": 2} if model.task == "text" else {"request": REQUEST}
+    patterns = ["model.layers.*", "model.layers.*.self_attn"]
+    golden = refzoo.golden(paths["f32"], tmp_path / "golden", **given, patterns=patterns)
+    tensors = load_file(golden)
+    assert refzoo.assert_matches(golden, tensors).method == "replay"
+    key = "model.layers.1.self_attn"
+    assert refzoo.compare(golden, tensors | {key: tensors[key] * 1.01}).first_failure == key
+
+
+def test_a_float64_golden_rounds_nothing_in_its_cache(family, tmp_path):
+    model = under("text", family)
+    golden = load_file(refzoo.golden(model, tmp_path / "golden", prompt=IDS[0][:5], steps=1, dtype="float64"))
+    model.module.double()
+    uncached = model.logits([*IDS[0][:5], int(golden["lm_head"][-1].argmax())])
+    assert nmse(golden["step.0.lm_head"], uncached[-1:]) < 1e-24
+
+
+@pytest.mark.parametrize("task", ["text", "decision"])
+def test_lora_trains_every_block_and_exports(family, task, tmp_path):
+    base = under("text", family)
+    result = refzoo.finetune(
+        base, CHATS if task == "text" else DECISIONS[:2], tmp_path / "out.gguf", task=task, lr=1e-3
+    )
+    assert result.last_epoch_loss < result.first_epoch_loss
+    assert result.export["largest_probability_change"] < 1e-4
+    tuned = refzoo.load(tmp_path / "out.gguf").module.model.layers
+    for path, layer in base.module.model.layers.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            assert not torch.equal(layer.weight, tuned.get_submodule(path).weight), path

@@ -1,0 +1,71 @@
+"""Results in a notebook: users' text stays text, and plots draw the model's own numbers."""
+
+import json
+
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from safetensors.torch import load_file
+
+import refzoo
+from helpers import noise
+from refzoo import plots
+from refzoo.speech.transcript import Chunk
+from refzoo.tiny_models import tiny_model
+
+matplotlib.use("Agg")
+HOSTILE = '"><script>$\\frac$'
+
+
+@pytest.mark.filterwarnings("ignore:.*ends at its bound")
+def test_users_text_is_escaped_and_reprs_are_short(tmp_path):
+    model = tiny_model("decision2")
+    model.metadata["name"] = HOSTILE
+    choice = {"type": "choice", "instructions": "?", "criteria": {HOSTILE: None, "b": None}}
+    questions = {
+        HOSTILE: choice,
+        "s": {"type": "score", "instructions": "?", "criteria": [HOSTILE, "b"]},
+        "bad": {"type": HOSTILE},
+    }
+    golden = refzoo.golden(model, tmp_path / "golden", request={"state": "s", "questions": {"q": choice}})
+    (tmp_path / HOSTILE).write_text(json.dumps({"state": "s", "questions": {"q": choice | {"label": "b"}}}))
+    results = [
+        model,
+        refzoo.inspect(model.save(tmp_path / "m.gguf"), metadata=True, tensors=True),
+        model.system_one("s", questions),
+        refzoo.Generation(HOSTILE * 99, [1], [2], "end_token", [HOSTILE]),
+        refzoo.Transcript(HOSTILE * 99, [], [Chunk(0, 1, HOSTILE, [], "context")], "en", []),
+        refzoo.compare(golden, load_file(golden) | {HOSTILE: np.ones(1)}, model),
+        refzoo.calibrate(model, tmp_path / HOSTILE, tmp_path / f"{HOSTILE}.gguf"),
+    ]
+    for result in results:
+        assert ("<script" in result._repr_html_(), "&lt;script&gt;" in result._repr_html_()) == (False, True)
+        assert len(repr(result)) < 200
+        if isinstance(result, dict):
+            assert json.loads(json.dumps(result)) == result
+
+
+@pytest.mark.filterwarnings("ignore:.*token limit", "ignore:Glyph")
+def test_plots_draw_the_models_numbers_on_the_given_axes(tiny):
+    def drawn(plot, *arguments, **options):
+        ax = pyplot.subplots()[1]
+        assert plot(*arguments, **options, ax=ax) is ax
+        ax.figure.canvas.draw()
+        pyplot.close(ax.figure)
+        return ax
+
+    text, decider, speech = (refzoo.load(tiny(name)) for name in ("qwen3", "decision2", "cohere_asr"))
+    assert np.allclose(drawn(plots.attention, text, HOSTILE, 1, 3).images[0].get_array().sum(1), 1)
+    assert np.allclose(
+        drawn(plots.logit_lens, text, "It is").images[0].get_array()[-1], text.logits("It is").softmax(-1).amax(-1)
+    )
+    question = {"type": "choice", "instructions": "?", "criteria": {HOSTILE: None, "b": None, "c": None}}
+    log_p = np.log(list(decider.system_one("s", {"q": question})["answers"]["q"]["probabilities"].values()))
+    assert np.allclose(
+        drawn(plots.decision_terms, decider, "s", question).lines[0].get_xdata(), log_p - log_p.mean(), atol=1e-5
+    )
+    assert drawn(plots.log_mel, speech, noise(8000)).images[0].get_array().shape == (128, 50)
+    assert drawn(plots.cross_attention, speech, noise(8000), max_new_tokens=5).images[0].get_array().shape == (5, 7)
+    errors = drawn(plots.quantisation_error, tiny("llama", "q8_0"), tiny("llama")).lines[0].get_xdata()
+    assert np.allclose(errors, (2.3 / 127) ** 2 / 12, rtol=0.2)  # a uniform error, on blocks that peak near 2.3 σ

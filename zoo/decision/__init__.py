@@ -1,0 +1,1 @@
+"""Decision models: System One requests and their answers."""

@@ -1,0 +1,189 @@
+"""System One's requests, prompts and answers, as Decision 2.0's publisher defines them. No model runs here."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from refzoo.loaders.containers.json_files import check_depth
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.models.decision2 import QUESTION_TYPES, Decision2Config
+from refzoo.ops.errors import RefzooError, blame, require
+
+PREFIX = "Context:\n{state}\n\nTask type: {type}\nQuestion:\n{instructions}\nOptions:"
+OPTION = "\n<option>\n{option}\n</option>"
+SUFFIX = "\n\nSelect the single option best supported by the context and instructions.\nDecision:"
+NOUL_DEFAULTS = {"false": "No", "true": "Yes"}
+MAX_LEVELS = 10
+
+
+class Request(NamedTuple):
+    state: str  # as it stands in the prompt
+    questions: Mapping[str, Any]  # unchecked, since a bad question fails alone
+
+
+class Row(NamedTuple):
+    """One question's tokens. The head reads each option's last token, and the last of all as the query."""
+
+    ids: list[int]
+    option_rows: list[int]
+
+    @property
+    def query_row(self) -> int:
+        return len(self.ids) - 1
+
+
+@dataclass(frozen=True)
+class Question:
+    type: str
+    instructions: str
+    options: dict[str, Any]  # key to description, in prompt order
+
+    def pieces(self, state: str) -> list[str]:
+        """The prompt: its prefix, each option, and its suffix."""
+        prefix = PREFIX.format(state=state, type=self.type, instructions=self.instructions)
+        options = [canonical({"key": key, "description": description}) for key, description in self.options.items()]
+        return [prefix, *(OPTION.format(option=option) for option in options), SUFFIX]
+
+    def row(self, state: str, tokenizer: Tokenizer) -> Row:
+        """Each piece is tokenized alone: in one string, its last character would merge with the next newline."""
+        ids, *options, suffix = (tokenizer.encode(piece, add_special_tokens=False) for piece in self.pieces(state))
+        option_rows = []
+        for option in options:
+            ids += option
+            option_rows.append(len(ids) - 1)
+        return Row(ids + suffix, option_rows)
+
+    def checked_row(self, state: str, tokenizer: Tokenizer, config: Decision2Config) -> Row:
+        """The row, if it fits. One that is far too long is refused before all of it is tokenized."""
+        if tokenizer.overflows("".join(self.pieces(state)), config.max_input_tokens):
+            raise overflow(config)
+        return check_length(self.row(state, tokenizer), config)
+
+    def biased(self, logits: Tensor, config: Decision2Config) -> Tensor:
+        """The logits in float64, with a score's bias. Training rows may list the levels in any order."""
+        offsets = config.score_bias.get(len(self.options)) if self.type == "score" else None
+        logits = logits.to("cpu", torch.float64)
+        if not offsets:
+            return logits
+        return logits + logits.new_tensor([offsets[int(key)] for key in self.options])
+
+    def probabilities(self, logits: Tensor, config: Decision2Config) -> dict[str, float]:
+        scaled = self.biased(logits, config) / config.temperatures.get(self.type, 1.0)
+        return dict(zip(self.options, scaled.softmax(-1).tolist(), strict=True))
+
+    def answer(self, p: dict[str, float]) -> dict[str, Any]:
+        if self.type == "noul":
+            return {"type": "noul", "noul": p["true"]}
+        entropy = -sum(share * math.log(share) for share in p.values() if share > 0)
+        spread = {"probabilities": p, "confidence": min(1.0, max(0.0, 1 - entropy / math.log(len(p))))}
+        if self.type == "choice":
+            return {"type": "choice", "choice": max(p, key=p.__getitem__), **spread}
+        legend = {key: payload_text(description) for key, description in self.options.items()}
+        return {"type": "score", "score": sum(int(key) * share for key, share in p.items()), **spread, "legend": legend}
+
+
+def canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+
+
+def payload_text(value: Any, what: str = "a description") -> str:
+    """A string as it is; an object or an array as canonical JSON."""
+    require(
+        isinstance(value, str | dict | list | tuple),
+        f"{what} must be a string, an object or an array, not {_show(value)}",
+    )
+    with blame(what):
+        check_depth(value)
+        _check_keys(value)
+        try:
+            text = value if isinstance(value, str) else canonical(value)
+            text.encode()
+        except (TypeError, ValueError) as error:
+            raise RefzooError(f"not finite JSON in valid Unicode ({error})") from None
+    return text
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        require(all(isinstance(key, str) for key in value), "an object's keys must be strings")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_keys(item)
+
+
+def _show(value: Any) -> str:
+    return "null or absent" if value is None else reprlib.repr(value)
+
+
+def parse_request(request: Any) -> Request:
+    require(isinstance(request, Mapping), f"a request must be an object with state and questions, not {_show(request)}")
+    state = payload_text(request.get("state"), "state")
+    questions = request.get("questions")
+    require(
+        isinstance(questions, Mapping) and questions, f"questions must be a non-empty object, not {_show(questions)}"
+    )
+    require(all(isinstance(key, str) and key for key in questions), "each question's id must be a non-empty string")
+    return Request(state, questions)
+
+
+def parse_question(question: Any, max_options: int = 255) -> Question:
+    require(isinstance(question, Mapping), f"a question must be an object, not {_show(question)}")
+    kind = question.get("type")
+    criteria = question.get("criteria")
+    require(isinstance(kind, str) and kind in QUESTION_TYPES, f"type must be choice, noul or score, not {_show(kind)}")
+    instructions = payload_text(question.get("instructions"), "instructions")
+    require(instructions, "instructions must not be empty")
+    if kind == "choice":
+        fits = isinstance(criteria, Mapping) and 2 <= len(criteria) <= max_options
+        require(fits, f"a choice's criteria must be an object of 2 to {max_options} options")
+        require(all(isinstance(key, str) and key for key in criteria), "a choice's criteria need non-empty string keys")
+        options = dict(criteria)
+    elif kind == "score":
+        fits = isinstance(criteria, list | tuple) and 2 <= len(criteria) <= MAX_LEVELS
+        require(fits, f"a score's criteria must be a list of 2 to {MAX_LEVELS} levels")
+        options = {str(level): description for level, description in enumerate(criteria)}
+    else:
+        fits = criteria is None or (isinstance(criteria, Mapping) and criteria.keys() <= NOUL_DEFAULTS.keys())
+        require(fits, 'a noul\'s criteria must be null, or an object with no keys but "false" and "true"')
+        options = dict(criteria) if len(criteria or ()) == 2 else NOUL_DEFAULTS | dict(criteria or {})
+    for key, description in options.items():
+        payload_text(key, "a key of criteria")
+        if description is not None or kind != "choice":
+            payload_text(description, f"criteria[{reprlib.repr(key)}]")
+    return Question(kind, instructions, options)
+
+
+def check_length(row: Row, config: Decision2Config) -> Row:
+    limit = config.max_input_tokens
+    require(len(row.ids) <= limit, f"the question's row has {len(row.ids):,} tokens, and max_input_tokens is {limit:,}")
+    require(max(row.ids) < config.backbone.vocab_size, "the tokenizer gives an id that the model's embedding lacks")
+    return row
+
+
+def overflow(config: Decision2Config) -> RefzooError:
+    limit = config.max_input_tokens
+    return RefzooError(f"the question's row has over {limit:,} tokens, and max_input_tokens is {limit:,}")
+
+
+def error_answer(question: Any, code: str, message: object) -> dict[str, Any]:
+    return {
+        "type": question.get("type") if isinstance(question, Mapping) else None,
+        "error": code,
+        "message": str(message),
+    }
+
+
+def shared_length(rows: Sequence[Row]) -> int:
+    """The tokens that all rows start with, short of the first one that the head reads."""
+    # What the first and the last in sorted order share, all share.
+    first = min(row.ids for row in rows)
+    last = max(row.ids for row in rows)
+    limit = min(row.option_rows[0] for row in rows)
+    return next((index for index in range(limit) if first[index] != last[index]), limit)

@@ -1,0 +1,159 @@
+"""Translates modules into one program for a decode step, which then runs with no Python in between.
+
+Each method restates the forward of one exact class, for one token a row. `fusions/` does the same for the blocks
+and models of each family. Whatever they do not list makes the model `Unfusable`.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from refzoo.loaders.edits import plain_class, replaced_method
+from refzoo.ops import Attention, GatedFeedForward, KeysValues, KVCache, LayerState, Placement, RMSNorm, Rotate
+from refzoo.ops.cache import place
+
+from ..matrices import Descriptor
+from ..packed import Packed
+from .program import Op, Program
+from .restated import changed_source
+
+Kind = TypeVar("Kind", bound=nn.Module)
+
+
+class Unfusable(Exception):
+    """The model has a part that only the modules can run. The message says which."""
+
+
+class Fusion:
+    """Buffers are float32 [B, width]. `start` fills the first of them, and the program turns that into `logits`."""
+
+    start: Callable[[Tensor, Placement], None]
+    logits: Tensor
+
+    def __init__(self, root: nn.Module, cache: KVCache) -> None:
+        self.program = Program()
+        self.cache = cache
+        self.batch = len(cache.lengths)
+        self._paths = {module: path or "the model" for path, module in root.named_modules()}
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._checked: set[type] = set()
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        self.start(ids, place(ids, cache=self.cache))
+        self.program.run()
+        return self.logits.clone()
+
+    def need(self, condition: object, module: nn.Module, otherwise: str) -> None:
+        if not condition:
+            raise Unfusable(f"{self._paths[module]} {otherwise}")
+
+    def exact(self, module: nn.Module, kind: type[Kind]) -> Kind:
+        """`module`, if it runs the very code of `kind` that was restated."""
+        self.need(plain_class(module) is kind, module, f"is a {type(module).__name__}, which it does not know")
+        method = replaced_method(module)
+        self.need(not method, module, f"has a replaced {method}")
+        if kind not in self._checked:
+            self._checked.add(kind)
+            changed = changed_source(kind)
+            self.need(not changed, module, f"runs code from {changed}, which has been edited")
+        return cast(Kind, module)
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """Layers share their buffers, which so stay in the processor's cache."""
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = torch.empty(self.batch, width, dtype=torch.float32)
+        return self._buffers[name, width]
+
+    def weights(self, module: nn.Module, tensor: Tensor, *shape: int) -> Tensor:
+        """The program reads raw memory, so a tensor must be laid out just as it expects."""
+        is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+        self.need(is_plain and type(tensor) in (Tensor, nn.Parameter), module, "has a weight that is not plain float32")
+        self.need(tensor.shape == shape, module, f"has a weight of the shape {list(tensor.shape)}")
+        return tensor
+
+    def linear(
+        self, module: nn.Module, x: Tensor, name: str = "", residual: Tensor | None = None, wait: bool = True
+    ) -> Tensor:
+        """The product, in the buffer `name`. It is also added to `residual`, if that is given."""
+        layer = self.exact(module, nn.Linear)
+        if isinstance(layer, Packed):
+            kind = layer.matrix.kind
+            descriptor = layer.matrix.descriptor
+            if descriptor is None:
+                raise Unfusable(f"there is no kernel for {kind}")
+        else:
+            kind = "F32"
+            rows = len(layer.weight)
+            descriptor = Descriptor(self.weights(layer, layer.weight, rows, x.shape[1]), None, None, rows, x.shape[1])
+        fits = descriptor.columns == x.shape[1] and (residual is None or descriptor.rows == residual.shape[1])
+        self.need(fits, layer, "does not fit its neighbours' widths")
+        bias = None if layer.bias is None else self.weights(layer, layer.bias, descriptor.rows)
+        y = self.buffer(name, descriptor.rows)
+        self.program.product(kind, descriptor, x, y, bias, residual, wait)
+        return y
+
+    def rms_norm(self, module: nn.Module, x: Tensor, width: int, name: str = "normed", wait: bool = True) -> Tensor:
+        """Over each run of `width` channels."""
+        norm = self.exact(module, RMSNorm)
+        weight = self.weights(norm, norm.weight, width)
+        y = self.buffer(name, x.shape[1])
+        self.program.add(Op.NORM, x, y, x.numel() // width, width, weight, None, float(norm.eps), wait=wait)
+        return y
+
+    def layer_norm(self, module: nn.Module, x: Tensor) -> Tensor:
+        norm = self.exact(module, nn.LayerNorm)
+        self.need(norm.weight is not None and norm.bias is not None, norm, "lacks its weight or its bias")
+        width = x.shape[1]
+        weight, bias = (self.weights(norm, tensor, width) for tensor in (norm.weight, norm.bias))
+        y = self.buffer("normed", width)
+        self.program.add(Op.NORM, x, y, self.batch, width, weight, bias, float(norm.eps))
+        return y
+
+    def activate(self, module: nn.Module, x: Tensor, partner: Tensor | None = None) -> Tensor:
+        """In place, and times `partner` if that is given."""
+        is_silu = isinstance(module, nn.SiLU)
+        self.exact(module, nn.SiLU if is_silu else nn.ReLU)
+        self.need(partner is None or partner.shape == x.shape, module, "does not fit its partner's width")
+        self.program.add(Op.ACTIVATE, x, x.numel(), partner, is_silu)
+        return x
+
+    def gated_feed_forward(self, module: nn.Module, x: Tensor, residual: Tensor) -> None:
+        mlp = self.exact(module, GatedFeedForward)
+        self.exact(mlp.gated, nn.Identity)
+        gate = self.linear(mlp.gate_proj, x, "gate", wait=False)
+        up = self.linear(mlp.up_proj, x, "up")
+        self.linear(mlp.down_proj, self.activate(mlp.act_fn, gate, up), residual=residual)
+
+    def rotate(self, module: nn.Module, x: Tensor, head_dim: int, cos: Tensor, sin: Tensor, wait: bool = True) -> None:
+        """In place."""
+        self.need(self.exact(module, Rotate).pairing == "half", module, "turns adjacent pairs")
+        pairs = cos.shape[1]
+        self.need(2 * pairs <= head_dim, module, "turns more channels than a head has")
+        self.program.add(Op.ROTATE, x, self.batch, x.shape[1] // head_dim, head_dim, pairs, cos, sin, wait=wait)
+
+    def attend(self, module: nn.Module, q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
+        """Each row's query over its first `lengths` keys and values, which are [B, S, K, Dh]."""
+        attention = self.exact(module, Attention)
+        self.exact(attention.probs, nn.Identity)
+        batch, _, shared, head_dim = keys.shape
+        alike = keys.shape == values.shape and keys.stride() == values.stride() and keys.dtype == values.dtype
+        is_plain = keys.is_cpu and keys.dtype == torch.float32 and keys.stride(3) == 1
+        fits = batch == self.batch and q.shape[1] % (shared * head_dim) == 0
+        self.need(alike and is_plain and fits, attention, "is given keys and values that are not plain float32")
+        out = self.buffer("attended", q.shape[1])
+        sizes = (self.batch, q.shape[1] // head_dim, shared, head_dim)
+        self.program.add(Op.ATTEND, q, out, *sizes, float(attention.scale), lengths, keys, values, *keys.stride()[:3])
+        return out
+
+    def attend_to_cache(self, module: nn.Module, state: LayerState | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Stores k and v in each row's newest slot, and then attends."""
+        if type(state) is not KeysValues:
+            raise Unfusable(f"{self._paths[module]} keeps a {type(state).__name__}")
+        lengths = self.cache.lengths
+        for new, held, wait in ((k, state.keys, False), (v, state.values, True)):
+            _, _, shared, head_dim = held.shape
+            self.need(new.shape[1] == shared * head_dim, module, "is given keys or values that do not fit the cache")
+            self.program.add(Op.STORE, new, self.batch, shared, head_dim, lengths, held, *held.stride()[:3], wait=wait)
+        return self.attend(module, q, state.keys, state.values, lengths)

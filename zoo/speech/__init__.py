@@ -1,0 +1,1 @@
+"""Speech models: audio in, transcripts out."""
