@@ -107,6 +107,11 @@ def architecture_of(config: ModelConfig) -> Architecture[ModelConfig]:
     raise RefzooError(f"a {type(config).__name__} is not the config of a model that refzoo knows")
 
 
+def architecture_named(model_type: str) -> Architecture[ModelConfig] | None:
+    config = tiny_configs().get(model_type)
+    return None if config is None else architecture_of(config)
+
+
 def architecture_in(container: Gguf | Folder) -> Architecture[ModelConfig] | None:
     if isinstance(container, Gguf):
         return next((known for known in ARCHITECTURES if known.gguf.recognise(container)), None)

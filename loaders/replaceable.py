@@ -7,11 +7,10 @@ from pathlib import Path
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .containers.atomic import matching
-from .containers.folders import Folder
 from .containers.gguf_reader import read_gguf
 from .containers.json_files import read_json
 from .containers.settings import Settings
-from .registry import Task, architecture_in
+from .registry import Task, architecture_named
 
 INDEX = "model.safetensors.index.json"
 SHARDS = "model-?????-of-?????.safetensors"
@@ -86,7 +85,7 @@ def _checkpoint_files(root: Path) -> set[str]:
         if "decision_format" in config:
             return matching(root, SHARED_FILES) | _package_files(root, config)
         require("model_type" in config, "this is no model's config; choose another folder")
-        architecture = architecture_in(Folder(root))
+        architecture = architecture_named(config.get("model_type", str))
     patterns = TASK_FILES[architecture.task] if architecture else WEIGHT_FILES
     return matching(root, (*SHARED_FILES, *patterns)) | _shards(root)
 

@@ -36,7 +36,7 @@ class RunName(NamedTuple):
         return f"{self.short}-{self.weights}"
 
 
-def name_run(model: AnyModel, identities: Iterable[object], recipe: Recipe, *loss_weights: float | None) -> RunName:
+def name_run(model: AnyModel, identities: Iterable[object], recipe: Recipe, *loss_weights: object) -> RunName:
     described = f"({recipe.result_settings()!r}, {_described(model.config)}, {loss_weights!r})"
     digest = hashlib.sha256(described.encode())
     for weight in model.module.parameters():

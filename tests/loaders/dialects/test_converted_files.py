@@ -135,9 +135,9 @@ def test_gguf_to_gguf_keeps_the_keys_that_are_still_true(tiny, tmp_path):
     source = edit_gguf(tiny("qwen3", "q8_0"), tmp_path / "source.gguf", kept | about_the_network | stale)
     before = keys_of(source)
     after = keys_of(refzoo.load(source).save(tmp_path / "again.gguf", "q4_0"))
-    assert {key: after.get(key) for key in kept | about_the_network} == {
-        key: before[key] for key in kept | about_the_network
-    }
+    for key in kept | about_the_network:
+        assert after[key][0] == before[key][0]
+        assert after[key][1] == before[key][1] or key.endswith("_token_id")  # llama.cpp wants those unsigned.
     assert not after.keys() & stale.keys()
 
     rows = [{"text": text, "label": text} for text in "ab"]
