@@ -1,6 +1,6 @@
 """What a dialect gives when it reads, and what it is given when it writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -24,6 +24,7 @@ Written = TypeVar("Written", bound=ModelConfig)
 class Weights(NamedTuple):
     tensors: dict[str, Stored]  # by the file's names, without those that the maths does not use
     row: Callable[[str], Row]  # for each of our names
+    skipped: Mapping[str, int] = {}  # the parts of the file that refzoo does not run, and their numbers of tensors
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,17 @@
 """The keys of a GGUF that refzoo has no use for. They go along into the next GGUF, while they are still true."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from refzoo.models import ModelConfig
 
 from .containers.folders import Folder
-from .containers.gguf_reader import ValueType
+from .containers.gguf_writer import TypedValue
 from .containers.sources import Gguf
 
 # These `general.` keys describe one file, and not the model in it.
 ABOUT_THE_FILE = ("architecture", "alignment", "file_type", "quantization_version", "type", "quantized_by")
 # The tokenizer keeps its own keys, and the others describe how one file was made.
 _NOT_KEPT = ("tokenizer.", "refzoo.", "split.", "quantize.")
-
-
-class TypedValue(NamedTuple):
-    value: Any
-    type: ValueType
 
 
 @dataclass(frozen=True)

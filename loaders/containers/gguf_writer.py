@@ -1,7 +1,6 @@
 """Writes a GGUF, one tensor at a time."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,18 +14,18 @@ from torch import Tensor
 from refzoo.ops.blocks import PLAIN_TYPES, block_size
 from refzoo.ops.errors import require
 
-from ..checkpoint import Config, Export
-from ..dialects.tables import Table, Transform
-from ..other_keys import ABOUT_THE_FILE, TypedValue
 from ..progress import progress
-from .gguf_reader import SCALARS
-from .settings import FORMAT_VERSION
-from .sources import Gguf
+from .gguf_reader import SCALARS, ValueType
 
 BLOCK_KINDS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")  # those that `gguf` can quantise
 LARGEST_BLOCK_VALUE = 8 * 65504  # A block's scale is a float16, and Q4_0's codes reach 8.
 _SCALARS = {bool: Type.BOOL, int: Type.UINT32, float: Type.FLOAT32, str: Type.STRING}
 _ITEM_TYPES = {np.dtype("<" + code): kind for kind, code in SCALARS.items()}
+
+
+class TypedValue(NamedTuple):
+    value: Any
+    type: ValueType
 
 
 class Entry(NamedTuple):
@@ -37,62 +36,6 @@ class Entry(NamedTuple):
 
 def plain_entry(values: Tensor, kind: str = "F32") -> Entry:
     return Entry(tuple(values.shape), kind, lambda: values)
-
-
-def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str]) -> dict[str, Entry]:
-    """The export's tensors as the file is to have them. Vectors are F32, and rows that are not whole blocks F16."""
-
-    def values(name: str, transform: Transform) -> Tensor:
-        return transform.write(export.tensor(name))
-
-    found = {}
-    for name, our_shape in export.shapes.items():
-        file_name, transform = table.row(name)
-        shape = transform.shape_in_file(our_shape)
-        kind = kind_of(name) if len(shape) > 1 else "F32"
-        fits = prod(shape[-1:]) % block_size(kind)[0] == 0
-        found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
-    return found
-
-
-def descriptive_metadata(file: Gguf) -> dict[str, Any]:
-    """The `general.` keys that describe the model, and so go along when it is saved again."""
-    file.settings("refzoo.").check_version()
-    return describing(file.settings("general.").values)
-
-
-def describing(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metadata.items() if _is_plain(value) and key not in ABOUT_THE_FILE}
-
-
-def _is_plain(value: object) -> bool:
-    """Whether both JSON and a GGUF hold it as it is."""
-    if type(value) is list:
-        return all(type(item) is str for item in value)
-    return type(value) in _SCALARS
-
-
-def write_model(
-    export: Export[Config], path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, Entry]
-) -> None:
-    """Writes a model's `keys` between the `general.` ones and the other keys that its source had."""
-    file_type = gguf.LlamaFileType["ALL_F32" if export.kind == "F32" else f"MOSTLY_{export.kind}"]
-    general = describing(export.metadata) | {
-        "type": "model",
-        "file_type": int(file_type),
-        "quantization_version": gguf.GGML_QUANT_VERSION,
-    }
-    metadata = {f"general.{key}": value for key, value in general.items()}
-    metadata["refzoo.format_version"] = FORMAT_VERSION
-    metadata.update(keys)
-    for key, other in export.other_keys.still_true(architecture, export.config).items():
-        # A plain `general.` key is in the model's metadata, where the user may have changed or removed it.
-        if key.startswith("general.") and _is_plain(other.value):
-            if metadata.get(key) == other.value:
-                metadata[key] = other
-        else:
-            metadata.setdefault(key, other)
-    write_gguf(path, architecture, metadata, tensors)
 
 
 def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, Entry]) -> None:

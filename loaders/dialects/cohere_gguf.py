@@ -15,10 +15,11 @@ from refzoo.ops.feed_forward import ACTIVATIONS
 from refzoo.ops.log_mel import FFT_SIZE, HOP, PRE_EMPHASIS, SAMPLE_RATE, WINDOW, mel_filterbank
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..containers.gguf_writer import descriptive_metadata, entries, plain_entry, write_model
+from ..containers.gguf_writer import plain_entry
 from ..containers.sources import Gguf
 from ..tokenizers.tokenizer_gguf import tokenizer_metadata
 from .cohere_names import TRANSCRIBE_CPP
+from .gguf_model import descriptive_metadata, entries, write_model
 from .refusals import NO_ENCODER
 
 ENCODER_SIZES = {

@@ -12,10 +12,10 @@ from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import blame, require
 
 from ..checkpoint import Checkpoint, Export, Weights
-from ..containers.gguf_writer import descriptive_metadata, entries
 from ..containers.settings import Settings
 from ..containers.sources import Gguf
 from ..families import FAMILIES, Family, family_in_gguf, family_of
+from .gguf_model import descriptive_metadata, entries
 from .tables import Table, within
 from .text_gguf import write_backbone
 

@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 from refzoo.ops.blocks import PLAIN_TYPES
 
 from ..checkpoint import Config, Export
-from ..containers.gguf_writer import cast, describing
+from ..containers.gguf_writer import cast
 from ..containers.settings import FORMAT_VERSION, Settings
 from ..dtypes import dtype_name
+from .gguf_model import describing
 
 
 def write_weights(

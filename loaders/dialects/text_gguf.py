@@ -9,10 +9,11 @@ from refzoo.ops.errors import blame
 
 from ..checkpoint import Checkpoint, Config, Export, Weights
 from ..containers.gguf_reader import ROPE_FACTORS
-from ..containers.gguf_writer import Entry, descriptive_metadata, entries, plain_entry, write_model
+from ..containers.gguf_writer import Entry, plain_entry
 from ..containers.sources import Gguf
 from ..families import family_in_gguf, family_of
 from ..tokenizers.tokenizer_gguf import tokenizer_metadata
+from .gguf_model import descriptive_metadata, entries, write_model
 from .gguf_rope import rope_factors
 from .tables import Table
 

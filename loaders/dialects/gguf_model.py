@@ -1,0 +1,75 @@
+"""What the GGUF dialects share: a model's tensors under a table's names, and the keys that describe it."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import gguf
+from torch import Tensor
+
+from refzoo.ops.blocks import block_size
+
+from ..checkpoint import Config, Export
+from ..containers.gguf_writer import Entry, write_gguf
+from ..containers.settings import FORMAT_VERSION
+from ..containers.sources import Gguf
+from ..other_keys import ABOUT_THE_FILE
+from .tables import Table, Transform
+
+
+def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str]) -> dict[str, Entry]:
+    """The export's tensors as the file is to have them. Vectors are F32, and rows that are not whole blocks F16."""
+
+    def values(name: str, transform: Transform) -> Tensor:
+        return transform.write(export.tensor(name))
+
+    found = {}
+    for name, our_shape in export.shapes.items():
+        file_name, transform = table.row(name)
+        shape = transform.shape_in_file(our_shape)
+        kind = kind_of(name) if len(shape) > 1 else "F32"
+        fits = prod(shape[-1:]) % block_size(kind)[0] == 0
+        found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
+    return found
+
+
+def descriptive_metadata(file: Gguf) -> dict[str, Any]:
+    """The `general.` keys that describe the model, and so go along when it is saved again."""
+    file.settings("refzoo.").check_version()
+    return describing(file.settings("general.").values)
+
+
+def describing(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if _is_plain(value) and key not in ABOUT_THE_FILE}
+
+
+def _is_plain(value: object) -> bool:
+    """Whether both JSON and a GGUF hold it as it is."""
+    if type(value) is list:
+        return all(type(item) is str for item in value)
+    return type(value) in (bool, int, float, str)
+
+
+def write_model(
+    export: Export[Config], path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, Entry]
+) -> None:
+    """Writes a model's `keys` between the `general.` ones and the other keys that its source had."""
+    file_type = gguf.LlamaFileType["ALL_F32" if export.kind == "F32" else f"MOSTLY_{export.kind}"]
+    general = describing(export.metadata) | {
+        "type": "model",
+        "file_type": int(file_type),
+        "quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+    metadata = {f"general.{key}": value for key, value in general.items()}
+    metadata["refzoo.format_version"] = FORMAT_VERSION
+    metadata.update(keys)
+    for key, other in export.other_keys.still_true(architecture, export.config).items():
+        # A plain `general.` key is in the model's metadata, where the user may have changed or removed it.
+        if key.startswith("general.") and _is_plain(other.value):
+            if metadata.get(key) == other.value:
+                metadata[key] = other
+        else:
+            metadata.setdefault(key, other)
+    write_gguf(path, architecture, metadata, tensors)
