@@ -41,7 +41,8 @@ def test_the_wheel_holds_every_source_file(wheel):
         for path in (ROOT / name).rglob("*.py")
     }
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == sources | {
-        "refzoo/py.typed"
+        "refzoo/__init__.pyi",
+        "refzoo/py.typed",
     }
 
 

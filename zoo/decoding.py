@@ -12,7 +12,7 @@ from refzoo.ops.errors import RefzooError, require
 from .arguments import require_count, require_number
 
 Step = Callable[[Tensor], Tensor]
-NOT_FINITE = -1  # stands for the token of a row whose logits are NaN or infinite
+NOT_FINITE = -1  # This stands for the token of a row whose logits are NaN or infinite.
 
 
 @runtime_checkable
@@ -100,9 +100,9 @@ def token_stream(
     for row, limit in zip(rows, limits, strict=True):
         row.stop_reason = "" if limit else "max_new_tokens"
     ids = prompt
-    while steps_left := _steps_left(rows, limits):
+    while not all(row.stop_reason for row in rows):
         columns = []
-        for _ in range(min(steps_ahead, steps_left)):
+        for _ in range(min(steps_ahead, _steps_left(rows, limits))):
             logits = step(ids)
             require(logits.ndim == 2, f"a step must give logits [batch, vocabulary], not {list(logits.shape)}")
             best_scores, best_tokens = logits.max(-1)
@@ -125,8 +125,7 @@ def token_stream(
 
 def _steps_left(rows: Sequence[Decoded], limits: Sequence[int]) -> int:
     """The most tokens that a running row may still take."""
-    rooms = [limit - len(row.token_ids) for row, limit in zip(rows, limits, strict=True) if not row.stop_reason]
-    return max(rooms, default=0)
+    return max(limit - len(row.token_ids) for row, limit in zip(rows, limits, strict=True) if not row.stop_reason)
 
 
 def generate_tokens(

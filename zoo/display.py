@@ -64,9 +64,9 @@ def as_text(value: object) -> str:
         shown = ", ".join(map(as_text, value[:ITEMS_SHOWN]))
         return shown if len(value) <= ITEMS_SHOWN else f"{shown}, … ({len(value):,} in all)"
     if isinstance(value, Mapping):
-        return _pairs_as_text(value)
+        return _pairs_as_text(value.items())
     if _lists_its_fields(value):
-        return _pairs_as_text(vars(value))
+        return _pairs_as_text(vars(value).items())
     return str(value)
 
 
@@ -76,9 +76,9 @@ def _lists_its_fields(value: object) -> bool:
     return is_dataclass(kind) and kind.__dataclass_params__.repr  # type: ignore[attr-defined]
 
 
-def _pairs_as_text(pairs: Mapping[Any, object]) -> str:
+def _pairs_as_text(pairs: Iterable[tuple[object, object]]) -> str:
     parts = []
-    for key, item in pairs.items():
+    for key, item in pairs:
         if item is not None:
             text = as_text(item)
             parts.append(f"{key} ({text})" if ", " in text else f"{key} {text}")

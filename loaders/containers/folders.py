@@ -57,8 +57,9 @@ class Folder:
                 require(version_at(path) == version, f"{path}: {CHANGED}")
 
     def path(self, name: str) -> Path:
-        inside = not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts and "\0" not in name
-        require(inside, f"{self}: the file name {name!r} leads outside the folder")
+        relative = PurePosixPath(name)
+        is_inside = not relative.is_absolute() and ".." not in relative.parts and "\0" not in name
+        require(is_inside, f"{self}: the file name {name!r} leads outside the folder")
         require(name in self, f"{self}: {name} is missing; copy or download the whole checkpoint")
         return self.root / name
 
@@ -90,7 +91,8 @@ class Folder:
 
     def tensors(self, names: list[str] | None = None) -> dict[str, Stored]:
         """The tensors of the safetensors files `names`, or of the model's own."""
-        return merge(self.header(name, read_safetensors)[1] for name in names or self._weight_files())
+        headers = (self.header(name, read_safetensors) for name in names or self._weight_files())
+        return merge(tensors for _, tensors in headers)
 
     def _weight_files(self) -> list[str]:
         if self.weights_file and not fnmatchcase(self.weights_file, "*-of-?????.safetensors"):

@@ -63,7 +63,7 @@ def read_gguf(file: BinaryIO, path: Path) -> tuple[Metadata, dict[str, Stored]]:
     require(container_kind(file) == "GGUF", "this is a safetensors file, where a GGUF was expected")
     cursor = _Cursor(file)
     cursor.take(4)
-    version = cursor.scalar("I")
+    version = cursor.unsigned(4)
     require(version & 0xFFFF or not version, "this GGUF is big-endian; convert it with gguf-convert-endian")
     require(version in (2, 3), f"GGUF version {version} is not supported; versions 2 and 3 are")
     tensor_count = cursor.count("tensors", least_bytes=24)
@@ -110,41 +110,45 @@ class _Cursor:
             raise RefzooError("the file was cut while it was open; load it again")
         return taken
 
-    def scalar(self, code: str) -> Any:
-        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+    def unsigned(self, nbytes: int) -> int:
+        return int.from_bytes(self.take(nbytes), "little")
+
+    def number(self, kind: GGUFValueType) -> float:
+        layout = "<" + SCALARS[kind]
+        (number,) = struct.unpack(layout, self.take(struct.calcsize(layout)))
+        if kind == GGUFValueType.FLOAT32:
+            # The shortest decimal with these bits is what the writer meant: 1e-06, not 9.99999997e-07.
+            return float(str(np.float32(number)))
+        return number
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self.take(self.unsigned(8)).decode(errors="replace")
 
     def count(self, what: str, least_bytes: int) -> int:
-        count = self.scalar("Q")
+        count = self.unsigned(8)
         fits = count <= MAX_ITEMS and count * least_bytes <= self.left
         require(fits, f"the header counts {count:,} {what}, so the file is cut short or corrupt; download it again")
         return count
 
     def value_kind(self) -> GGUFValueType:
-        code = self.scalar("I")
+        code = self.unsigned(4)
         require(code in VALUE_KINDS, f"a metadata value has the unknown type {code}; the header is corrupt")
         return VALUE_KINDS[code]
 
-    def value(self, kind: GGUFValueType) -> tuple[Any, ValueType]:
+    def value(self, kind: GGUFValueType) -> tuple[object, ValueType]:
         if kind == GGUFValueType.ARRAY:
             return self.array(depth=0)
         if kind == GGUFValueType.STRING:
             return self.string(), ValueType(kind)
-        number = self.scalar(SCALARS[kind])
-        if kind == GGUFValueType.FLOAT32:
-            # The shortest decimal with these bits is what the writer meant: 1e-06, not 9.99999997e-07.
-            number = float(str(np.float32(number)))
-        return number, ValueType(kind)
+        return self.number(kind), ValueType(kind)
 
-    def array(self, depth: int) -> tuple[Any, ValueType]:
+    def array(self, depth: int) -> tuple[object, ValueType]:
         require(depth < MAX_NESTING, f"a metadata value nests over {MAX_NESTING} lists; the header is corrupt")
         item_kind = self.value_kind()
         value_type = ValueType(GGUFValueType.ARRAY, item_kind)
         if item_kind in SCALARS:
             dtype = np.dtype("<" + SCALARS[item_kind])
-            return np.frombuffer(self.take(self.scalar("Q") * dtype.itemsize), dtype), value_type
+            return np.frombuffer(self.take(self.unsigned(8) * dtype.itemsize), dtype), value_type
         count = self.count("items in a list", least_bytes=8)
         if item_kind == GGUFValueType.STRING:
             return [self.string() for _ in range(count)], value_type
@@ -154,11 +158,11 @@ class _Cursor:
 
     def tensor(self, path: Path) -> Stored:
         name = self.string()
-        axes = self.scalar("I")
+        axes = self.unsigned(4)
         require(axes <= 8, f"the tensor {name[:80]!r} has {axes} axes; the header is corrupt")
-        shape = tuple(reversed([self.scalar("Q") for _ in range(axes)]))
-        code = self.scalar("I")
-        offset = self.scalar("Q")
+        shape = tuple(reversed([self.unsigned(8) for _ in range(axes)]))
+        code = self.unsigned(4)
+        offset = self.unsigned(8)
         if code not in KINDS:  # `inspect` can still list the tensor. Reading it is refused.
             return Stored(name, path, offset, 0, f"unknown block type {code}", shape)
         values, size = block_size(KINDS[code])

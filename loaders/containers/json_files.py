@@ -31,7 +31,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def check_depth(value: Any) -> None:
+def check_depth(value: object) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         # A Python value may hold one container many times, and it is walked once.
@@ -49,5 +49,5 @@ def read_json(path: Path) -> Any:
         return parse_json(file.read(MAX_BYTES + 1))
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

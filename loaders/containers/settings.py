@@ -17,8 +17,9 @@ _KINDS: dict[type, str] = {bool: "true or false", str: "text", list: "a list", d
 class Settings:
     """A null counts as absent. A getter with no default needs its key. It remembers which keys were asked for."""
 
-    def __init__(self, values: Any, prefix: str = "") -> None:
-        require(isinstance(values, Mapping), f"{prefix.rstrip('.') or 'the file'} must hold a JSON object")
+    def __init__(self, values: object, prefix: str = "") -> None:
+        if not isinstance(values, Mapping):
+            raise RefzooError(f"{prefix.rstrip('.') or 'the file'} must hold a JSON object")
         self.values: dict[str, Any] = {key: value for key, value in values.items() if value is not None}
         self.nulls = values.keys() - self.values.keys()
         self.prefix = prefix
@@ -27,7 +28,7 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
-    def raw(self, key: str, default: Any = None) -> Any:
+    def raw(self, key: str, default: object = None) -> Any:
         self._read.add(key)
         value = self.values.get(key, default)
         require(value is not None, f"the key {self.prefix}{key} is missing")
@@ -73,7 +74,7 @@ class Settings:
         self._read.update(prefix + key for key in found)
         return Settings(found, self.prefix + prefix)
 
-    def expect(self, supported: Mapping[str, Any]) -> None:
+    def expect(self, supported: Mapping[str, object]) -> None:
         """Refuses a key that has another value than the one we implement. A tuple offers several; None, none."""
         for key, allowed in supported.items():
             choices = allowed if isinstance(allowed, tuple) else (allowed,)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -28,7 +27,7 @@ class VersionedFormat:
     kind: str  # for messages, such as "a golden"
     advice: str = ""  # for someone who gave another file in its place
 
-    def write(self, path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
+    def write(self, path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, object]) -> None:
         self.require_replaceable(path)
         document = json.dumps({"format": self.name, "format_version": self.version, **about})
         contiguous = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

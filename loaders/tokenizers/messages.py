@@ -5,7 +5,7 @@ import inspect
 import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from .tool_schemas import function_schema
 CHAT_ROLES = ("system", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Templates know one thing by these names.
 MARK = "5f0c3e9a7d1b"  # It shows where a text lands in the prompt. No template treats it specially.
-Message = Mapping[str, Any]
 
 
 @runtime_checkable
@@ -26,6 +25,13 @@ class PydanticModel(Protocol):
     """Such as a message from OpenAI's client."""
 
     def model_dump(self) -> dict[str, Any]: ...
+
+
+class Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, "dataclasses.Field[Any]"]]
+
+
+Message = Mapping[str, object] | PydanticModel | Dataclass
 
 
 def is_message(value: object) -> bool:

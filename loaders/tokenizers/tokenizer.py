@@ -42,7 +42,8 @@ class Tokenizer:
     gguf: GgufRecord | None = None
 
     def __repr__(self) -> str:
-        return f"Tokenizer({len(self):,} tokens, {'with' if self.chat_template else 'no'} chat template)"
+        template = "with chat template" if self.chat_template else "no chat template"
+        return f"Tokenizer({len(self):,} tokens, {template})"
 
     def __len__(self) -> int:
         return self.backend.get_vocab_size()

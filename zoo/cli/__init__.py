@@ -11,7 +11,7 @@ from . import checking, deciding, files, generating, training, transcribing
 from .printing import BAD_INPUT, StandardOutput, StandardStream, print_error, print_warning
 
 app = typer.Typer(
-    help="Reference modules for Qwen3, Llama, Decision 2.0 and Cohere Transcribe.",
+    help="Reference modules for language, decision and speech models.",
     epilog="Exit status: 0 success, 1 a comparison that failed, 2 bad input.",
     no_args_is_help=True,
     add_completion=False,

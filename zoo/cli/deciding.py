@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
@@ -13,6 +13,7 @@ from .common import Device, DType, Json, Model, Packed, Revision, Tokenizer, loa
 from .printing import BAD_INPUT, print_error, print_warning, reader_has_left, to_json
 
 if TYPE_CHECKING:
+    from refzoo.decision.response import Answer
     from refzoo.records import Record
 
 
@@ -65,7 +66,7 @@ class RequestFile:
         self.is_empty = True
         self.has_bad_request = False
 
-    def responses(self, model: "refzoo.DecisionModel", records: Iterable["Record"]) -> Iterator[Mapping[str, Any]]:
+    def responses(self, model: "refzoo.DecisionModel", records: Iterable["Record"]) -> Iterator[Mapping[str, object]]:
         """A response or an error for each record, for as long as someone reads them."""
         from refzoo.batching import groups
         from refzoo.decision.answering import WINDOW
@@ -86,7 +87,7 @@ class RequestFile:
                     yield {"error": error, self.unit: number}
                 else:
                     response = next(answered)
-                    self._warn_of_unanswered(number, response["answers"])
+                    self._warn_of_unanswered(number, response.answers)
                     yield response
 
     def _place(self, number: int) -> str:
@@ -107,7 +108,7 @@ class RequestFile:
             return message
         return None
 
-    def _warn_of_unanswered(self, number: int, answers: Mapping[str, Mapping[str, Any]]) -> None:
+    def _warn_of_unanswered(self, number: int, answers: Mapping[str, "Answer"]) -> None:
         causes = [
             f"{key!r} ({answer['error']}: {answer['message']})" for key, answer in answers.items() if "error" in answer
         ]

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import DType, Json, Model, Quant, Revision, Tokenizer, task_of
+from .common import DType, Json, Model, Quant, Revision, Tokenizer, wrapper_of
 from .printing import show, show_written
 
 Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
@@ -36,13 +36,13 @@ def convert(
     """Write a model as a GGUF or a hub folder."""
     from refzoo.loaders.saving import check_target
 
-    check_target(out, quant, task_of(model, revision))
+    check_target(out, quant, wrapper_of(model, revision).task)
     path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision).save(out, quant)
     show_written(as_json, path)
 
 
 def tiny(
-    architecture: Annotated[str, Argument(help="qwen3, llama, decision2 or cohere_asr.")],
+    architecture: Annotated[str, Argument(help="A model type that refzoo runs. Any other word gets a list of them.")],
     out: Out,
     seed: int = 0,
     quant: Quant = None,

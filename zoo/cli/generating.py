@@ -1,13 +1,13 @@
 """The command that runs a language model."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import refzoo
 
-from .common import CudaGraph, Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import CudaGraph, Device, DType, Fused, Json, Model, Packed, Revision, Tokenizer, load_as
 from .printing import print_remark, reader_has_left, to_json
 
 
@@ -17,7 +17,7 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Send it as a user's message, under the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system prompt. Implies --chat.")] = None,
     thinking: Annotated[
-        bool | None, Option(help="Qwen3's enable_thinking. Qwen advises sampling while it is on.")
+        bool | None, Option(help="The template's enable_thinking. Sampling is advised while it is on.")
     ] = None,
     option: Annotated[list[str] | None, Option(help="Another template option, as NAME=JSON.")] = None,
     max_new_tokens: int = 256,
@@ -30,12 +30,13 @@ def generate(
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
+    fused: Fused = None,
     tokenizer: Tokenizer = None,
     cuda_graph: CudaGraph = False,
     as_json: Json = False,
 ) -> None:
     """Continue a text, or answer a chat message."""
-    template: dict[str, Any] = {}
+    template: dict[str, object] = {}
     if system is not None:
         template["system"] = system
     if thinking is not None:
@@ -50,11 +51,13 @@ def generate(
         device=device,
         dtype=dtype,
         packed=packed,
+        fused=fused,
         tokenizer=tokenizer,
         cuda_graph=cuda_graph,
     )
 
-    stream = loaded.stream(text, max_new_tokens, chat or bool(template), **template, **decoding)
+    is_chat = chat or bool(template)
+    stream = loaded.stream(text, max_new_tokens, is_chat, **template, **decoding)
     for piece in stream:
         if not as_json:
             print(piece, end="")
@@ -84,9 +87,9 @@ def _read_standard_input() -> str:
     return "".join(lines)
 
 
-def _template_option(text: str) -> tuple[str, Any]:
+def _template_option(text: str) -> tuple[str, object]:
     from refzoo.loaders.containers.json_files import parse_json
-    from refzoo.text.language import Options
+    from refzoo.text.options import Options
 
     name, _, value = text.partition("=")
     if name in (*vars(Options()), "chat", "messages", "prompt", "self"):

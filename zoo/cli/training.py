@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Device, DType, Json, Model, Packed, Quant, Revision, Tokenizer
+from .common import Device, DType, Fused, Json, Model, Packed, Quant, Revision, Tokenizer
 from .printing import show
 
 DataFile = Annotated[Path, Argument(help="JSON Lines, a JSON list, CSV or TSV.")]
@@ -23,7 +23,7 @@ def finetune(
     train_file: DataFile,
     output: Output,
     method: Annotated[str, Option(help="head, lora or full.")] = "lora",
-    task: Annotated[str | None, Option(help="decision puts a new head on a Qwen3 or Llama.")] = None,
+    task: Annotated[str | None, Option(help="decision puts a new head on a language model.")] = None,
     question: Question = None,
     epochs: Annotated[int | None, Option(help="By default 30 for head, else 3.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. The default suits the method.")] = None,
@@ -82,12 +82,21 @@ def evaluate(
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
+    fused: Fused = None,
     tokenizer: Tokenizer = None,
     as_json: Json = False,
 ) -> None:
     """Measure accuracy (decisions), word error rate (speech) or perplexity (text)."""
     figures = refzoo.evaluate(
-        model, test_file, question, revision=revision, device=device, dtype=dtype, packed=packed, tokenizer=tokenizer
+        model,
+        test_file,
+        question,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        packed=packed,
+        fused=fused,
+        tokenizer=tokenizer,
     )
     show(as_json, figures)
 

@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
@@ -18,6 +17,7 @@ from .common import (
     Device,
     Dither,
     DType,
+    Fused,
     Json,
     Language,
     Model,
@@ -48,6 +48,7 @@ def transcribe(
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
+    fused: Fused = None,
     tokenizer: Tokenizer = None,
     cuda_graph: CudaGraph = False,
     as_json: Json = False,
@@ -69,19 +70,18 @@ def transcribe(
         device=device,
         dtype=dtype,
         packed=packed,
+        fused=fused,
         tokenizer=tokenizer,
         cuda_graph=cuda_graph,
     )
-    transcribe_batch = partial(
-        loaded.transcribe,
-        language=loaded.language_code(language),
-        punctuation=punctuation,
-        max_new_tokens=max_new_tokens,
-        batch_size=batch_size,
-        dither=dither,
-    )
+    code = loaded.language_code(language)
 
-    documents: list[dict[str, Any]] = []
+    def transcribe_batch(paths: list[Path]) -> list["refzoo.Transcript"]:
+        return loaded.transcribe(
+            paths, code, punctuation, max_new_tokens=max_new_tokens, batch_size=batch_size, dither=dither
+        )
+
+    documents: list[dict[str, object]] = []
     for path, result in zip(audio, _transcripts(transcribe_batch, audio, batch_size), strict=True):
         if isinstance(result, refzoo.RefzooError):
             print_error(result)
@@ -111,7 +111,7 @@ def _choose_format(asked: str | None, output: str | None, as_json: bool) -> str:
     return asked.lower()
 
 
-def _document(audio: Path, transcript: "refzoo.Transcript") -> dict[str, Any]:
+def _document(audio: Path, transcript: "refzoo.Transcript") -> dict[str, object]:
     return {"audio": audio} | asdict(transcript)
 
 

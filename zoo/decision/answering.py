@@ -1,7 +1,7 @@
 """Answering System One requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,40 +10,21 @@ from refzoo.models import Decision2, Decision2Config
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..batching import groups
-from ..display import BLUE, GREY, RED, Report, bar, chip, heading, join, note, shorten, table
 from ..hooks import explain_non_finite
 from ..model import Model
 from .branches import option_logits
-from .questions import Question, Request, Row, error_answer, overflow, parse_question, parse_request
+from .questions import Payload, Question, Questions, Request, Row, error_answer, overflow, parse_question, parse_request
+from .response import Answer, Response, Usage
 
-WINDOW = 32  # requests that are tokenized and sorted into batches together
-
-
-class Response(Report):
-    """A dict with `model`, `answers` and `usage`."""
-
-    def _html(self) -> str:
-        parts = [heading(f"{key}: {_verdict(answer)}") + _bars(answer) for key, answer in self["answers"].items()]
-        return join(parts) + note(f"{self['model']}, {self['usage']['input_tokens']:,} input tokens")
-
-    def __repr__(self) -> str:
-        verdicts = ", ".join(f"{key}: {_verdict(answer)}" for key, answer in self["answers"].items())
-        return f"Response({shorten(verdicts, 160)})"
+WINDOW = 32  # This many requests are tokenized and sorted into batches together.
 
 
-def _verdict(answer: Mapping[str, Any]) -> str:
-    value = answer.get("error") or answer[answer["type"]]
-    return value if isinstance(value, str) else f"{answer['type']} {value:.3f}"
+class Prepared(NamedTuple):
+    """A request's questions by id: those that can run, with their rows, and the errors of the others."""
 
-
-def _bars(answer: Mapping[str, Any]) -> str:
-    if "error" in answer:
-        return chip(answer["message"], RED)
-    p = answer.get("probabilities") or {"false": 1 - answer["noul"], "true": answer["noul"]}
-    labels = {key: f"{key}: {shorten(text)}" for key, text in answer.get("legend", {}).items()}
-    return table(
-        (labels.get(key, key), bar(share, BLUE if share == max(p.values()) else GREY)) for key, share in p.items()
-    )
+    questions: dict[str, Question]
+    rows: dict[str, Row]
+    errors: dict[str, Answer]
 
 
 class DecisionModel(Model[Decision2, Decision2Config]):
@@ -51,13 +32,13 @@ class DecisionModel(Model[Decision2, Decision2Config]):
     command = "decide"
     decodes = False
 
-    def system_one(self, state: Any = None, questions: Any = None) -> Response:
+    def system_one(self, state: Payload | None = None, questions: Questions | None = None) -> Response:
         """A bad request raises `RefzooError`. A bad question gets an error answer, and the others are answered."""
-        whole = questions is None and isinstance(state, Mapping) and "questions" in state
-        require(not whole, "give the state and the questions apart, as in system_one(**request)")
+        is_whole_request = questions is None and isinstance(state, Mapping) and "questions" in state
+        require(not is_whole_request, "give the state and the questions apart, as in system_one(**request)")
         return self._respond([parse_request({"state": state, "questions": questions})])[0]
 
-    def system_one_batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Response]:
+    def system_one_batch(self, requests: Iterable[Mapping[str, object]]) -> list[Response]:
         """Answers many requests, each a dict with `state` and `questions`, in batches and in order."""
         require(
             isinstance(requests, Iterable) and not isinstance(requests, Mapping | str),
@@ -70,7 +51,7 @@ class DecisionModel(Model[Decision2, Decision2Config]):
         windows = groups(progress("Deciding", "requests", parsed), lambda window: len(window) <= WINDOW)
         return [response for window in windows for response in self._respond(window)]
 
-    def rows(self, state: Any = None, questions: Any = None) -> dict[str, Row]:
+    def rows(self, state: Payload | None = None, questions: Questions | None = None) -> dict[str, Row]:
         """Each question's `ids`, `option_rows` and `query_row`. Here a bad question raises."""
         request = parse_request({"state": state, "questions": questions})
         rows = {}
@@ -82,36 +63,39 @@ class DecisionModel(Model[Decision2, Decision2Config]):
 
     def _respond(self, requests: Sequence[Request]) -> list[Response]:
         prepared = [self._prepare(request) for request in requests]
-        logits = option_logits(self.module, [[row for _, row in asked.values()] for _, asked in prepared])
-        responses = []
-        for (answers, asked), results in zip(prepared, logits, strict=True):
-            answers |= {key: self._answer(*asked[key], result) for key, result in zip(asked, results, strict=True)}
-            tokens = sum(len(row.ids) for key, (_, row) in asked.items() if "error" not in answers[key])
-            responses.append(
-                Response(model=self.name, answers=answers, usage={"input_tokens": tokens, "output_tokens": 0})
-            )
-        return responses
+        logits = option_logits(self.module, [list(each.rows.values()) for each in prepared])
+        return [self._response(*parts) for parts in zip(requests, prepared, logits, strict=True)]
 
-    def _prepare(self, request: Request) -> tuple[dict[str, Any], dict[str, tuple[Question, Row]]]:
-        """The answers so far, which are the errors, in the request's order; and the questions that can run."""
-        answers = dict.fromkeys(request.questions)
-        asked = {}
+    def _prepare(self, request: Request) -> Prepared:
+        prepared = Prepared(questions={}, rows={}, errors={})
         state_overflows = self.tokenizer.overflows(request.state, self.config.max_input_tokens)
         for key, given in request.questions.items():
             try:
                 question = parse_question(given, self.config.max_options)
             except RefzooError as error:
-                answers[key] = error_answer(given, "invalid_question", error)
+                prepared.errors[key] = error_answer(given, "invalid_question", error)
                 continue
             try:
                 if state_overflows:
                     raise overflow(self.config)
-                asked[key] = question, question.checked_row(request.state, self.tokenizer, self.config)
+                prepared.rows[key] = question.checked_row(request.state, self.tokenizer, self.config)
             except RefzooError as error:
-                answers[key] = error_answer(given, "max_length_exceeded", error)
-        return answers, asked
+                prepared.errors[key] = error_answer(given, "max_length_exceeded", error)
+                continue
+            prepared.questions[key] = question
+        return prepared
 
-    def _answer(self, question: Question, row: Row, logits: Tensor) -> dict[str, Any]:
+    def _response(self, request: Request, prepared: Prepared, row_logits: Sequence[Tensor]) -> Response:
+        answers = dict(prepared.errors)
+        input_tokens = 0
+        for (key, row), logits in zip(prepared.rows.items(), row_logits, strict=True):
+            answers[key] = self._answer(prepared.questions[key], row, logits)
+            if "error" not in answers[key]:
+                input_tokens += len(row.ids)
+        in_order = {key: answers[key] for key in request.questions}
+        return Response(model=self.name, answers=in_order, usage=Usage(input_tokens=input_tokens, output_tokens=0))
+
+    def _answer(self, question: Question, row: Row, logits: Tensor) -> Answer:
         def alone() -> Tensor:
             return option_logits(self.module, [[row]])[0][0]
 

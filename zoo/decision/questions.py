@@ -15,16 +15,21 @@ from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.models.decision2 import QUESTION_TYPES, Decision2Config
 from refzoo.ops.errors import RefzooError, blame, require
 
+from .response import Answer
+
 PREFIX = "Context:\n{state}\n\nTask type: {type}\nQuestion:\n{instructions}\nOptions:"
 OPTION = "\n<option>\n{option}\n</option>"
 SUFFIX = "\n\nSelect the single option best supported by the context and instructions.\nDecision:"
 NOUL_DEFAULTS = {"false": "No", "true": "Yes"}
 MAX_LEVELS = 10
 
+Payload = str | Mapping[str, object] | Sequence[object]  # A state is a text, or a JSON object or array.
+Questions = Mapping[str, object]  # They are unchecked, since a bad question fails alone.
+
 
 class Request(NamedTuple):
     state: str  # as it stands in the prompt
-    questions: Mapping[str, Any]  # unchecked, since a bad question fails alone
+    questions: Questions
 
 
 class Row(NamedTuple):
@@ -52,7 +57,8 @@ class Question:
 
     def row(self, state: str, tokenizer: Tokenizer) -> Row:
         """Each piece is tokenized alone: in one string, its last character would merge with the next newline."""
-        ids, *options, suffix = (tokenizer.encode(piece, add_special_tokens=False) for piece in self.pieces(state))
+        prefix, *options, suffix = (tokenizer.encode(piece, add_special_tokens=False) for piece in self.pieces(state))
+        ids = list(prefix)
         option_rows = []
         for option in options:
             ids += option
@@ -77,22 +83,30 @@ class Question:
         scaled = self.biased(logits, config) / config.temperatures.get(self.type, 1.0)
         return dict(zip(self.options, scaled.softmax(-1).tolist(), strict=True))
 
-    def answer(self, p: dict[str, float]) -> dict[str, Any]:
+    def answer(self, shares: dict[str, float]) -> Answer:
         if self.type == "noul":
-            return {"type": "noul", "noul": p["true"]}
-        entropy = -sum(share * math.log(share) for share in p.values() if share > 0)
-        spread = {"probabilities": p, "confidence": min(1.0, max(0.0, 1 - entropy / math.log(len(p))))}
+            return Answer(type="noul", noul=shares["true"])
+        confidence = _confidence(shares)
         if self.type == "choice":
-            return {"type": "choice", "choice": max(p, key=p.__getitem__), **spread}
-        legend = {key: payload_text(description) for key, description in self.options.items()}
-        return {"type": "score", "score": sum(int(key) * share for key, share in p.items()), **spread, "legend": legend}
+            choice = max(shares, key=lambda key: shares[key])
+            return Answer(type="choice", choice=choice, probabilities=shares, confidence=confidence)
+        score = sum(int(level) * share for level, share in shares.items())
+        legend = {level: payload_text(description) for level, description in self.options.items()}
+        return Answer(type="score", score=score, probabilities=shares, confidence=confidence, legend=legend)
 
 
-def canonical(value: Any) -> str:
+def _confidence(shares: Mapping[str, float]) -> float:
+    """It is 0 where all options are equally likely, and 1 where one is certain."""
+    entropy = -sum(share * math.log(share) for share in shares.values() if share > 0)
+    highest_entropy = math.log(len(shares))
+    return min(1.0, max(0.0, 1 - entropy / highest_entropy))
+
+
+def canonical(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
 
 
-def payload_text(value: Any, what: str = "a description") -> str:
+def payload_text(value: object, what: str = "a description") -> str:
     """A string as it is; an object or an array as canonical JSON."""
     require(
         isinstance(value, str | dict | list | tuple),
@@ -109,7 +123,7 @@ def payload_text(value: Any, what: str = "a description") -> str:
     return text
 
 
-def _check_keys(value: Any) -> None:
+def _check_keys(value: object) -> None:
     if isinstance(value, dict):
         require(all(isinstance(key, str) for key in value), "an object's keys must be strings")
         value = list(value.values())
@@ -118,46 +132,63 @@ def _check_keys(value: Any) -> None:
             _check_keys(item)
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return "null or absent" if value is None else reprlib.repr(value)
 
 
-def parse_request(request: Any) -> Request:
-    require(isinstance(request, Mapping), f"a request must be an object with state and questions, not {_show(request)}")
+def parse_request(request: object) -> Request:
+    if not isinstance(request, Mapping):
+        raise RefzooError(f"a request must be an object with state and questions, not {_show(request)}")
     state = payload_text(request.get("state"), "state")
     questions = request.get("questions")
-    require(
-        isinstance(questions, Mapping) and questions, f"questions must be a non-empty object, not {_show(questions)}"
-    )
+    if not isinstance(questions, Mapping) or not questions:
+        raise RefzooError(f"questions must be a non-empty object, not {_show(questions)}")
     require(all(isinstance(key, str) and key for key in questions), "each question's id must be a non-empty string")
     return Request(state, questions)
 
 
-def parse_question(question: Any, max_options: int = 255) -> Question:
-    require(isinstance(question, Mapping), f"a question must be an object, not {_show(question)}")
+def parse_question(question: object, max_options: int = 255) -> Question:
+    if not isinstance(question, Mapping):
+        raise RefzooError(f"a question must be an object, not {_show(question)}")
     kind = question.get("type")
-    criteria = question.get("criteria")
-    require(isinstance(kind, str) and kind in QUESTION_TYPES, f"type must be choice, noul or score, not {_show(kind)}")
+    if not isinstance(kind, str) or kind not in QUESTION_TYPES:
+        raise RefzooError(f"type must be choice, noul or score, not {_show(kind)}")
     instructions = payload_text(question.get("instructions"), "instructions")
     require(instructions, "instructions must not be empty")
+    criteria = question.get("criteria")
     if kind == "choice":
-        fits = isinstance(criteria, Mapping) and 2 <= len(criteria) <= max_options
-        require(fits, f"a choice's criteria must be an object of 2 to {max_options} options")
-        require(all(isinstance(key, str) and key for key in criteria), "a choice's criteria need non-empty string keys")
-        options = dict(criteria)
+        options = _choice_options(criteria, max_options)
     elif kind == "score":
-        fits = isinstance(criteria, list | tuple) and 2 <= len(criteria) <= MAX_LEVELS
-        require(fits, f"a score's criteria must be a list of 2 to {MAX_LEVELS} levels")
-        options = {str(level): description for level, description in enumerate(criteria)}
+        options = _score_options(criteria)
     else:
-        fits = criteria is None or (isinstance(criteria, Mapping) and criteria.keys() <= NOUL_DEFAULTS.keys())
-        require(fits, 'a noul\'s criteria must be null, or an object with no keys but "false" and "true"')
-        options = dict(criteria) if len(criteria or ()) == 2 else NOUL_DEFAULTS | dict(criteria or {})
+        options = _noul_options(criteria)
     for key, description in options.items():
         payload_text(key, "a key of criteria")
         if description is not None or kind != "choice":
             payload_text(description, f"criteria[{reprlib.repr(key)}]")
     return Question(kind, instructions, options)
+
+
+def _choice_options(criteria: object, max_options: int) -> dict[str, object]:
+    if not isinstance(criteria, Mapping) or not 2 <= len(criteria) <= max_options:
+        raise RefzooError(f"a choice's criteria must be an object of 2 to {max_options} options")
+    require(all(isinstance(key, str) and key for key in criteria), "a choice's criteria need non-empty string keys")
+    return dict(criteria)
+
+
+def _score_options(criteria: object) -> dict[str, object]:
+    if not isinstance(criteria, list | tuple) or not 2 <= len(criteria) <= MAX_LEVELS:
+        raise RefzooError(f"a score's criteria must be a list of 2 to {MAX_LEVELS} levels")
+    return {str(level): description for level, description in enumerate(criteria)}
+
+
+def _noul_options(criteria: object) -> dict[str, object]:
+    given = {} if criteria is None else criteria
+    if not isinstance(given, Mapping) or not given.keys() <= NOUL_DEFAULTS.keys():
+        raise RefzooError('a noul\'s criteria must be null, or an object with no keys but "false" and "true"')
+    if len(given) == len(NOUL_DEFAULTS):
+        return dict(given)  # Where both are given, their order is the prompt's.
+    return {**NOUL_DEFAULTS, **given}
 
 
 def check_length(row: Row, config: Decision2Config) -> Row:
@@ -172,12 +203,9 @@ def overflow(config: Decision2Config) -> RefzooError:
     return RefzooError(f"the question's row has over {limit:,} tokens, and max_input_tokens is {limit:,}")
 
 
-def error_answer(question: Any, code: str, message: object) -> dict[str, Any]:
-    return {
-        "type": question.get("type") if isinstance(question, Mapping) else None,
-        "error": code,
-        "message": str(message),
-    }
+def error_answer(question: object, code: str, message: object) -> Answer:
+    kind = question.get("type") if isinstance(question, Mapping) else None
+    return Answer(type=kind, error=code, message=str(message))
 
 
 def shared_length(rows: Sequence[Row]) -> int:

@@ -2,10 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
@@ -33,6 +33,23 @@ PROMPT = (
 UNSPACED = ("ja", "zh")
 
 
+class TranscribeOptions(TypedDict, total=False):
+    """The keywords of `transcribe`, for its overloads."""
+
+    sample_rate: Rate | None
+    max_new_tokens: int | None
+    batch_size: int
+    dither: bool
+
+
+class Piece(NamedTuple):
+    """The sound of one chunk."""
+
+    clip: int  # its clip's place in the list
+    start: int  # in samples
+    samples: np.ndarray
+
+
 def pad_clips(
     clips: Sequence[np.ndarray], device: torch.device | str = "cpu", multiple: int = 1
 ) -> tuple[Tensor, Tensor]:
@@ -51,7 +68,17 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
         assert isinstance(config, CohereAsrConfig)
         return replace(config, encoder=None)
 
+    # To a type checker a file's name is also a sequence of names, so the overload for one clip must stand first.
+    @overload
+    def transcribe(  # type: ignore[overload-overlap]
+        self, audio: Audio, language: str = ..., punctuation: bool = ..., **options: Unpack[TranscribeOptions]
+    ) -> Transcript: ...
+    @overload
     def transcribe(
+        self, audio: Sequence[Audio], language: str = ..., punctuation: bool = ..., **options: Unpack[TranscribeOptions]
+    ) -> list[Transcript]: ...
+
+    def transcribe(  # type: ignore[misc]
         self,
         audio: Audio | Sequence[Audio],
         language: str = "en",
@@ -61,46 +88,39 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
         max_new_tokens: int | None = None,
         batch_size: int = 4,
         dither: bool = True,
-    ) -> Any:
+    ) -> Transcript | list[Transcript]:
         """A `Transcript` of a file, an array, a tensor or a pair (samples, rate). A list gives a list.
 
         `sample_rate` is that of bare arrays, 16,000 by default. `max_new_tokens` holds for each chunk,
         and defaults to all that the decoder has room for. `batch_size` counts chunks.
         """
-        language, prompt = self.language_code(language), self.prompt_ids(language, punctuation)
+        language = self.language_code(language)
+        prompt = self.prompt_ids(language, punctuation)
         room = self.config.max_position_embeddings - len(prompt)
         require_count("batch_size", batch_size)
-        require_count("max_new_tokens", room if max_new_tokens is None else max_new_tokens)
-        limit = min(room, int(max_new_tokens or room))
+        wanted = require_count("max_new_tokens", room if max_new_tokens is None else max_new_tokens)
+        limit = min(room, wanted)
+        limit_is_context = max_new_tokens is None or wanted > room
+
         clips = as_clips(audio)
-        pieces = ((index, *chunk) for index, clip in enumerate(clips) for chunk in chunks(clip, sample_rate))
         found: list[list[Chunk]] = [[] for _ in clips]
         with progress("Transcribing", "s of audio") as bar:
-            for batch in groups(pieces, lambda batch: len(batch) <= batch_size):
-                rows = self._decode([samples for _, _, samples in batch], prompt, limit, dither)
-                for (index, start, samples), row in zip(batch, rows, strict=True):
-                    chunk = self._chunk(start, samples, row, at_context=limit != max_new_tokens)
+            for batch in groups(_pieces(clips, sample_rate), lambda batch: len(batch) <= batch_size):
+                rows = self._decode([piece.samples for piece in batch], prompt, limit, dither)
+                for piece, row in zip(batch, rows, strict=True):
+                    chunk = self._chunk(piece, row, limit_is_context)
                     if chunk.warning:
-                        place = f"{clip_name(clips[index])}: the chunk at {clock(chunk.start)}"
+                        place = f"{clip_name(clips[piece.clip])}: the chunk at {clock(chunk.start)}"
                         warnings.warn(f"{place} {chunk.warning}; its text is kept as it came", stacklevel=2)
-                    found[index].append(chunk)
+                    found[piece.clip].append(chunk)
                     bar.update(round(chunk.end - chunk.start))
-        space = "" if language in UNSPACED else " "
-        transcripts = [
-            Transcript(
-                space.join(c.text for c in parts if c.text),
-                [t for c in parts for t in c.token_ids],
-                parts,
-                language,
-                prompt,
-            )
-            for parts in found
-        ]
+        transcripts = [_joined(clip_chunks, language, prompt) for clip_chunks in found]
         return transcripts[0] if is_one_clip(audio) else transcripts
 
     def language_code(self, language: str) -> str:
         """`EN` and `en-US` are `en`. The vocabulary has more languages, which the model gets fluently wrong."""
-        code, known = re.split("[-_]", str(language).strip().lower())[0], self.config.languages
+        code = re.split("[-_]", str(language).strip().lower())[0]
+        known = self.config.languages
         require(code in known, f"the language {language!r} is not one of this checkpoint's: {', '.join(known)}")
         return code
 
@@ -114,30 +134,42 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
 
     @torch.inference_mode()
     def _decode(self, clips: Sequence[np.ndarray], prompt: list[int], limit: int, dither: bool) -> list[Decoded]:
-        def start(clips: Sequence[np.ndarray], ids: list[int], tokens: int) -> list[Decoded]:
-            # Whole seconds: with a new width for every batch, the heap fragments and memory creeps up.
-            padded = pad_clips(clips, self.device, SAMPLE_RATE if len(clips) > 1 else 1)
-            memory = self.module.encode(*padded, dither)
-            step = self._step(self.module, [len(ids)] * len(clips), tokens, memory=memory)
-            return generate_tokens(step, torch.tensor([ids] * len(clips), device=self.device), tokens, self.end_ids)
+        def run(clips: Sequence[np.ndarray], ids: list[int], new_tokens: int) -> list[Decoded]:
+            # A batch is padded to whole seconds, since a new width every time would fragment the heap.
+            samples, lengths = pad_clips(clips, self.device, SAMPLE_RATE if len(clips) > 1 else 1)
+            memory = self.module.encode(samples, lengths, dither)
+            step = self._step(self.module, [len(ids)] * len(clips), new_tokens, memory=memory)
+            prompts = torch.tensor([ids] * len(clips), device=self.device)
+            return generate_tokens(step, prompts, new_tokens, self.end_ids)
 
         try:
-            return start(clips, prompt, limit)
+            return run(clips, prompt, limit)
         except NonFiniteLogits as error:
-            again = partial(start, [clips[error.row]], prompt + error.token_ids, 1)
-            raise RefzooError(explain_non_finite(self.module, again)) from None
+            run_again = partial(run, [clips[error.row]], prompt + error.token_ids, 1)
+            raise RefzooError(explain_non_finite(self.module, run_again)) from None
 
-    def _chunk(self, start: int, samples: np.ndarray, row: Decoded, at_context: bool) -> Chunk:
+    def _chunk(self, piece: Piece, row: Decoded, limit_is_context: bool) -> Chunk:
         ended = row.stop_reason == "end_token"
-        text = self.tokenizer.decode(row.token_ids[:-1] if ended else row.token_ids, skip_special_tokens=True).strip()
-        reason = "context" if at_context and not ended else row.stop_reason
-        end = start + len(samples)
+        text_ids = row.token_ids[:-1] if ended else row.token_ids
         return Chunk(
-            start / SAMPLE_RATE,
-            end / SAMPLE_RATE,
-            text,
-            row.token_ids,
-            reason,
-            loops(row.token_ids),
-            is_silent(samples),
+            start=piece.start / SAMPLE_RATE,
+            end=(piece.start + len(piece.samples)) / SAMPLE_RATE,
+            text=self.tokenizer.decode(text_ids, skip_special_tokens=True).strip(),
+            token_ids=row.token_ids,
+            stop_reason="context" if limit_is_context and not ended else row.stop_reason,
+            looped=loops(row.token_ids),
+            silent=is_silent(piece.samples),
         )
+
+
+def _pieces(clips: Sequence[Audio], sample_rate: Rate | None) -> Iterator[Piece]:
+    for index, clip in enumerate(clips):
+        for start, samples in chunks(clip, sample_rate):
+            yield Piece(index, start, samples)
+
+
+def _joined(clip_chunks: list[Chunk], language: str, prompt: list[int]) -> Transcript:
+    space = "" if language in UNSPACED else " "
+    text = space.join(chunk.text for chunk in clip_chunks if chunk.text)
+    token_ids = [token for chunk in clip_chunks for token in chunk.token_ids]
+    return Transcript(text, token_ids, clip_chunks, language, prompt)

@@ -1,0 +1,87 @@
+"""The options of `generate`, `chat` and `stream`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TypedDict, cast
+
+import numpy as np
+from torch import Tensor
+
+from refzoo.ops.errors import require
+
+from ..arguments import require_count
+from ..decoding import Sampling
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keywords of `generate`, for type checkers and editors."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    batch_size: int
+
+
+class ChatOptions(GenerateOptions, total=False):
+    """The usual keywords of `chat`. A template may have others of its own."""
+
+    system: str | None
+    enable_thinking: bool
+    add_generation_prompt: bool
+    continue_final_message: bool | str
+    tools: Sequence[Mapping[str, object] | Callable[..., object]] | None
+    documents: Sequence[Mapping[str, object]] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """The decoding options, checked. Any of temperature, top_k and top_p asks for sampling."""
+
+    max_new_tokens: int = 256
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    batch_size: int = 8
+
+    def __post_init__(self) -> None:
+        require_count("max_new_tokens", self.max_new_tokens, least=0)
+        require_count("batch_size", self.batch_size)
+        are_texts = all(isinstance(stop, str) and stop for stop in self.stops)
+        require(are_texts, "a stop string must be a text, and not empty")
+        self.sampling()
+
+    @property
+    def stops(self) -> list[str]:
+        if self.stop is None:
+            return []
+        if isinstance(self.stop, str) or not isinstance(self.stop, Iterable):
+            return [self.stop]
+        return list(self.stop)
+
+    def sampling(self) -> Sampling | None:
+        is_asked_for = any(value is not None for value in (self.temperature, self.top_k, self.top_p))
+        if self.temperature == 0 or not is_asked_for:
+            return None
+        temperature = 1.0 if self.temperature is None else self.temperature
+        return Sampling(temperature, self.top_k, self.top_p, self.seed)
+
+
+def split_options(
+    max_new_tokens: int, given: Mapping[str, object], templated: bool
+) -> tuple[Options, dict[str, object]]:
+    """The decoding options, and the rest, which only a chat template can take."""
+    names = [option.name for option in fields(Options)]
+    rest = {name: value for name, value in given.items() if name not in names}
+    require(templated or not rest, f"unknown option {', '.join(rest)}; the options are {', '.join(names)}")
+    decoding = {name: without_numpy(value) for name, value in given.items() if name in names}
+    decoding["max_new_tokens"] = without_numpy(max_new_tokens)
+    return Options(**cast(GenerateOptions, decoding)), rest  # `Options` checks the values.
+
+
+def without_numpy(value: object) -> object:
+    """A NumPy or torch number or array as Python's own. A narrow integer would overflow in the loop's sums."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value
