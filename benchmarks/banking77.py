@@ -20,7 +20,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for method in arguments.methods:
         with tempfile.TemporaryDirectory() as scratch:
-            start, output = time.perf_counter(), Path(scratch, "model.gguf")
+            output = Path(scratch, "model.gguf")
+            start = time.perf_counter()
             refzoo.finetune(
                 "HuggingFaceTB/SmolLM2-135M-Instruct",
                 DATA / "train.jsonl",
@@ -29,5 +30,6 @@ if __name__ == "__main__":
                 "decision",
                 seed=arguments.seed,
             )
-            seconds, figures = time.perf_counter() - start, refzoo.evaluate(output, DATA / "test.jsonl")
+            seconds = time.perf_counter() - start
+            figures = refzoo.evaluate(output, DATA / "test.jsonl")
         print(f"{method}, seed {arguments.seed}: accuracy {figures.accuracy:.3f}, trained in {seconds:.0f} s")

@@ -29,7 +29,9 @@ SPEECH_TOKENS = 24
 
 def qwen_sized_tokenizer():
     """As many tokens and merges as Qwen's, and about as long."""
-    seeded, pieces, merges = random.Random(0), sorted(pre_tokenizers.ByteLevel.alphabet()), []
+    seeded = random.Random(0)
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = []
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     while len(pieces) < 151_643:
         left, right = seeded.choice(pieces), seeded.choice(pieces[:2000])
@@ -53,7 +55,8 @@ def qwen(kind=None):
         return refzoo.load(qwen()).save(path, kind)
     from llama_cpp import llama_cpp
 
-    options, partial = llama_cpp.llama_model_quantize_default_params(), path.with_suffix(".partial")
+    partial = path.with_suffix(".partial")
+    options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     assert llama_cpp.llama_model_quantize(bytes(qwen("BF16")), bytes(partial), ctypes.byref(options)) == 0
     return partial.rename(path)

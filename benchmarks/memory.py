@@ -1,10 +1,15 @@
-"""Time and peak memory of one job in a fresh process, so that nothing else is counted. Linux only."""
+"""Time and peak memory of one job in a fresh process, so that nothing else is counted. Linux only.
+
+A job is a generator. It yields once when it is ready, and then after each stage that is to be measured.
+"""
 
 import json
 import re
 import subprocess
 import sys
 import time
+import wave
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -48,42 +53,96 @@ def llama_cpp_load(path):
     yield
 
 
-def workload(kind, size, scratch):
-    """`size` units of work on a tiny model, whose own cost hides least of any overhead that grows."""
-    import wave
-    from contextlib import redirect_stdout, suppress
+# The jobs below run on a tiny model, whose own cost hides least of any overhead that grows.
 
+
+def audio(minutes, scratch):
+    import refzoo
+
+    recording = Path(scratch, "input.wav")
+    with wave.open(str(recording), "w") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        for minute in range(int(minutes)):
+            file.writeframes(np.random.default_rng(minute).integers(-999, 999, 960_000, np.int16).tobytes())
+    model = refzoo.load(refzoo.tiny("cohere_asr", Path(scratch, "speech.gguf")))
+    model.transcribe(np.zeros(999), max_new_tokens=3)
+    yield
+    model.transcribe(recording, max_new_tokens=20)
+    yield
+
+
+def requests(count, scratch):
     import refzoo
     from refzoo.cli import main
 
-    size, scratch = int(size), Path(scratch)
-    path = refzoo.tiny({"audio": "cohere", "requests": "decision", "prompts": "qwen3"}[kind], scratch / f"{kind}.gguf")
-    if kind == "audio":
-        with wave.open(str(scratch / "input"), "w") as file:
-            file.setparams((1, 2, 16_000, 0, "NONE", ""))
-            for minute in range(size):
-                file.writeframes(np.random.default_rng(minute).integers(-999, 999, 960_000, np.int16).tobytes())
     request = {"state": "It is what you have", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}}
-    if kind == "requests":
-        (scratch / "input").write_text((json.dumps(request) + "\n") * size)
-    model = refzoo.load(path)
-    if kind != "requests":
-        model.transcribe(np.zeros(999), max_new_tokens=3) if kind == "audio" else model.generate("It", 3)
+    lines = Path(scratch, "input.jsonl")
+    lines.write_text((json.dumps(request) + "\n") * int(count))
+    path = refzoo.tiny("decision2", Path(scratch, "decision.gguf"))
+    refzoo.load(path)
     yield
-    if kind == "audio":
-        model.transcribe(scratch / "input", max_new_tokens=20)
-    elif kind == "prompts":
-        model.generate([f"It is {number:05}" for number in range(size)], 16)
-    else:
-        with suppress(SystemExit), (scratch / "output").open("w") as output, redirect_stdout(output):
-            main(["decide", str(path), str(scratch / "input")])
+    with suppress(SystemExit), Path(scratch, "output").open("w") as output, redirect_stdout(output):
+        main(["decide", str(path), str(lines)])
+    yield
+
+
+def prompts(count, scratch):
+    import refzoo
+
+    model = refzoo.load(refzoo.tiny("qwen3", Path(scratch, "text.gguf")))
+    model.generate("It", 3)
+    yield
+    model.generate([f"It is {number:05}" for number in range(int(count))], 16)
+    yield
+
+
+def token_ids(count):
+    return np.random.default_rng(0).integers(0, 256, int(count)).tolist()
+
+
+def logits(tokens, scratch):
+    import refzoo
+    from refzoo.tiny_models import tiny_model
+
+    model = refzoo.load(tiny_model("qwen3", max_position_embeddings=16_384).save(Path(scratch, "long.gguf")))
+    model.logits(token_ids(8))
+    yield
+    model.logits(token_ids(tokens))
+    yield
+
+
+def question(options, scratch):
+    import refzoo
+
+    model = refzoo.load(refzoo.tiny("decision2", Path(scratch, "decision.gguf")))
+
+    def ask(count):
+        criteria = {f"{number:03}": "it is" for number in range(count)}
+        response = model.system_one("It is", {"q": {"type": "choice", "instructions": "What?", "criteria": criteria}})
+        assert "choice" in response["answers"]["q"], response["answers"]
+
+    ask(2)
+    yield
+    ask(int(options))
+    yield
+
+
+def golden(tokens, scratch):
+    import refzoo
+
+    model = refzoo.load(refzoo.tiny("qwen3", Path(scratch, "text.gguf")))
+    refzoo.golden(model, Path(scratch, "short"), prompt=token_ids(8), patterns="lm_head")
+    yield
+    refzoo.golden(model, Path(scratch, f"golden-{tokens}"), prompt=token_ids(tokens), patterns="lm_head")
     yield
 
 
 if __name__ == "__main__":
-    stages, results = globals()[sys.argv[1]](*sys.argv[2:]), []
+    job = globals()[sys.argv[1]]
+    stages = job(*sys.argv[2:])
     next(stages)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = status("VmRSS"), time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    start = time.perf_counter()
     results = [{"seconds": time.perf_counter() - start, "bytes": status("VmHWM") - before} for _ in stages]
     print(json.dumps(results))

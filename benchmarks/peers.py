@@ -1,5 +1,6 @@
 """One interface to refzoo, transformers and llama.cpp: `start` runs a prompt, `decode` a number of greedy steps."""
 
+import copy
 import ctypes
 
 import numpy as np
@@ -7,8 +8,10 @@ import torch
 from llama_cpp import _logger, llama_cpp
 
 from refzoo.decoding import Decoded, token_stream
+from refzoo.fast.cpu.dense import ThreadedLinear
 
 _logger.set_verbose(False)
+MOST_TOKENS = 512
 
 
 class Ours:
@@ -16,9 +19,9 @@ class Ours:
         self.model = model
 
     def start(self, ids, **bound):
-        step = self.model._step([ids.shape[1]] * len(ids), 512, **bound)
+        step = self.model._step(self.model.module, [ids.shape[1]] * len(ids), MOST_TOKENS, **bound)
         self.rows = [Decoded() for _ in ids]
-        self.stream = token_stream(step, ids.to(self.model.device), self.rows, [512] * len(ids))
+        self.stream = token_stream(step, ids.to(self.model.device), self.rows, [MOST_TOKENS] * len(ids))
         self.decode(1)
 
     def decode(self, steps):
@@ -26,22 +29,38 @@ class Ours:
             next(self.stream)
 
 
+def our_engines(model):
+    """A loaded model's three ways to decode, on the same weights."""
+    fused = copy.copy(model)
+    fused.fused = True
+    shared = {id(weight): weight for weight in model.module.parameters()}
+    plain = copy.deepcopy(model.module, shared)
+    for layer in plain.modules():
+        if type(layer) is ThreadedLinear:
+            layer.__class__ = torch.nn.Linear
+    return {"default": Ours(model), "fused": Ours(fused), "nn.Linear": Ours(type(model)(plain, model.tokenizer))}
+
+
 class Transformers:
     """A bare loop over its cache, which is faster than its `generate`."""
 
     def __init__(self, model, argument="input_ids"):
-        self.model, self.argument = model, argument
+        self.model = model
+        self.argument = argument
 
     def start(self, ids, **bound):
-        self.ids, self.cache, self.bound = ids.to(self.model.device), None, bound or {"logits_to_keep": 1}
+        self.ids = ids.to(self.model.device)
+        self.cache = None
+        self.bound = bound or {"logits_to_keep": 1}
         self.decode(1)
 
     @torch.inference_mode()
     def decode(self, steps):
         for _ in range(steps):
-            output = self.model(**{self.argument: self.ids}, cache=self.cache, use_cache=True, **self.bound)
-            self.cache, self.ids = output.past_key_values, output.logits[:, -1:].argmax(-1)
-        self.ids.tolist()
+            output = self.model(**{self.argument: self.ids}, past_key_values=self.cache, use_cache=True, **self.bound)
+            self.cache = output.past_key_values
+            self.ids = output.logits[:, -1:].argmax(-1)
+        self.ids.tolist()  # This waits for a GPU to finish.
 
 
 class LlamaCpp:
@@ -51,7 +70,8 @@ class LlamaCpp:
         llama_cpp.llama_backend_init()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
-        self.context, self.shape = None, None
+        self.context = None
+        self.shape = None
 
     def close(self):
         llama_cpp.llama_free(self.context)
@@ -61,16 +81,20 @@ class LlamaCpp:
         if ids.shape != self.shape:
             llama_cpp.llama_free(self.context)
             options = llama_cpp.llama_context_default_params()
-            options.n_seq_max, options.n_ctx = len(ids), len(ids) * (ids.shape[1] + 512)
+            options.n_seq_max = len(ids)
+            options.n_ctx = len(ids) * (ids.shape[1] + MOST_TOKENS)
             options.n_threads = options.n_threads_batch = torch.get_num_threads()
-            self.context, self.shape = llama_cpp.llama_init_from_model(self.model, options), ids.shape
+            self.context = llama_cpp.llama_init_from_model(self.model, options)
+            self.shape = ids.shape
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
-        self.ids, self.position = ids.tolist(), 0
+        self.ids = ids.tolist()
+        self.position = 0
         self.decode(1)
 
     def decode(self, steps):
         for _ in range(steps):
-            batch, lasts = llama_cpp.llama_batch_ext_init(self.context), []
+            batch = llama_cpp.llama_batch_ext_init(self.context)
+            lasts = []
             for sequence, row in enumerate(self.ids):
                 for offset, token in enumerate(row):
                     index = llama_cpp.llama_batch_ext_add_token(batch, sequence, token)

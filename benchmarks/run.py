@@ -18,8 +18,9 @@ from transformers import AutoModelForCausalLM, CohereAsrForConditionalGeneration
 
 import files
 import refzoo
+from length import length
 from memory import measure
-from peers import LlamaCpp, Ours, Transformers
+from peers import LlamaCpp, Ours, Transformers, our_engines
 from refzoo.decision.branches import option_logits
 from refzoo.decision.questions import Row
 from refzoo.loaders.containers.sources import open_source
@@ -32,8 +33,8 @@ STEPS = 16
 JFK = Path(__file__).parent.parent / "tests/data/jfk.wav"
 
 
-def prompt(length, batch=1):
-    return torch.randint(300, 40_000, (batch, length), generator=torch.Generator().manual_seed(0))
+def prompt(tokens, batch=1):
+    return torch.randint(300, 40_000, (batch, tokens), generator=torch.Generator().manual_seed(0))
 
 
 def their_model(source, dtype=torch.float32):
@@ -47,27 +48,15 @@ def decode(title, engines, nbytes, shapes=((1, 16), (8, 16), (1, 2000))):
         runs = {name: partial(engine.decode, STEPS) for name, engine in engines.items()}
         seconds = interleaved(runs | {"memory": read_memory})
         *ours, peer = engines
+        work = f"Decode, {title}, batch {batch}, context {context}"
         for name in ours:
-            report(
-                f"Decode, {title}, batch {batch}, context {context}",
-                seconds,
-                name,
-                peer,
-                batch * STEPS,
-                nbytes=STEPS * nbytes,
-            )
+            report(work, seconds, name, peer, batch * STEPS, nbytes=STEPS * nbytes)
 
 
 def dense():
     for title, source in (("SmolLM2 float32", files.SMOL), ("float32", files.qwen())):
         model = refzoo.load(source)
-        plain = type(model)(model.module, model.tokenizer)
-        plain.fused = False
-        engines = {
-            "refzoo": Ours(model),
-            "without numba": Ours(plain),
-            "transformers": Transformers(their_model(source)),
-        }
+        engines = our_engines(model) | {"transformers": Transformers(their_model(source))}
         decode(title, engines, sum(weight.nbytes for weight in model.module.parameters()))
 
 
@@ -87,17 +76,17 @@ def prefill():
             f"llama.cpp {kind}": LlamaCpp(files.qwen(kind)),
         }
     seconds = interleaved({name: partial(engine.start, prompt(256)) for name, engine in engines.items()})
-    pairs = [
-        ("dense", "transformers"),
-        *((kind, peer) for kind in ("Q8_0", "Q4_K_M") for peer in ("dense", f"llama.cpp {kind}")),
-    ]
+    pairs = [("dense", "transformers")]
+    for kind in ("Q8_0", "Q4_K_M"):
+        pairs += [(kind, "dense"), (kind, f"llama.cpp {kind}")]
     for ours, peer in pairs:
         report("Prefill of 256 tokens", seconds, ours, peer, 256)
 
 
 def decisions():
     """Kai's dimensions: 8 questions of 60 tokens on a state of 1,000."""
-    module, theirs = with_new_head(refzoo.load(files.qwen())).module, their_model(files.qwen()).model
+    module = with_new_head(refzoo.load(files.qwen())).module
+    theirs = their_model(files.qwen()).model
     rows = [Row(prompt(1000)[0].tolist() + question.tolist(), [1020, 1032, 1044]) for question in prompt(60, 8)]
 
     @torch.inference_mode()
@@ -116,11 +105,12 @@ def speech():
     import transcribe_cpp
 
     os.environ["TRANSCRIBE_NO_REPETITION_GUARD"] = "1"
-    samples, ours = refzoo.read_audio(JFK), refzoo.load(files.cohere(), packed=True)
+    samples = refzoo.read_audio(JFK)
+    ours = refzoo.load(files.cohere(), packed=True)
     session = transcribe_cpp.Model(str(files.cohere())).session(n_threads=torch.get_num_threads())
 
     def theirs():
-        with suppress(transcribe_cpp.OutputTruncated):  # it reports the token limit as an error
+        with suppress(transcribe_cpp.OutputTruncated):  # It reports the token limit as an error.
             session.run(samples)
 
     seconds = interleaved({"refzoo": lambda: ours.transcribe(samples), "transcribe.cpp": theirs}, 3)
@@ -133,17 +123,24 @@ def speech_decoder():
     with tempfile.TemporaryDirectory() as scratch:
         model = refzoo.load(tiny_model("cohere_asr", **vars(config)).save(scratch))
         theirs = CohereAsrForConditionalGeneration.from_pretrained(scratch)
-    engines = {"refzoo": Ours(model), "transformers": Transformers(theirs, "decoder_input_ids")}
-    ids, samples = torch.tensor([model.prompt_ids()]), torch.from_numpy(refzoo.read_audio(JFK))[None]
+    ours = our_engines(model)
+    peer = Transformers(theirs, "decoder_input_ids")
+    ids = torch.tensor([model.prompt_ids()])
+    samples = torch.from_numpy(refzoo.read_audio(JFK))[None]
     with torch.inference_mode():
-        engines["refzoo"].start(ids, memory=model.module.encode(samples))
-        engines["transformers"].start(ids, encoder_outputs=theirs.model.encoder(model.module.front_end(samples)))
+        for engine in ours.values():
+            engine.start(ids, memory=model.module.encode(samples))
+        peer.start(ids, encoder_outputs=theirs.model.encoder(model.module.front_end(samples)))
+    engines = ours | {"transformers": peer}
     seconds = interleaved({name: partial(engine.decode, STEPS) for name, engine in engines.items()})
-    report("Cohere decoder step, float32", seconds, "refzoo", "transformers", STEPS)
+    for name in ours:
+        report("Cohere decoder step, float32", seconds, name, "transformers", STEPS)
 
 
 def training():
-    ours, theirs, ids = refzoo.load(files.SMOL).module.train(), their_model(files.SMOL).train(), prompt(128, 2)
+    ours = refzoo.load(files.SMOL).module.train()
+    theirs = their_model(files.SMOL).train()
+    ids = prompt(128, 2)
     losses = {
         "refzoo": lambda: refzoo.next_token_loss(ours(ids), ids),
         "transformers": lambda: theirs(ids, labels=ids).loss,
@@ -162,22 +159,24 @@ def training():
 
 
 def cuda():
-    if torch.cuda.is_available():
-        models = {
-            name: refzoo.load(files.qwen(), "cuda", "bf16", cuda_graph=name == "graph") for name in ("graph", "eager")
-        }
-        theirs = Transformers(their_model(files.qwen(), torch.bfloat16).cuda())
-        decode(
-            "bfloat16 on CUDA",
-            {name: Ours(model) for name, model in models.items()} | {"transformers": theirs},
-            0,
-            [(1, 16)],
-        )
+    if not torch.cuda.is_available():
+        return
+    engines = {
+        "graph": Ours(refzoo.load(files.qwen(), "cuda", "bf16", cuda_graph=True)),
+        "eager": Ours(refzoo.load(files.qwen(), "cuda", "bf16")),
+        "transformers": Transformers(their_model(files.qwen(), torch.bfloat16).cuda()),
+    }
+    decode("bfloat16 on CUDA", engines, nbytes=0, shapes=[(1, 16)])
 
 
 def load():
-    path, jobs = files.qwen("Q4_K_M"), {"dense": ("refzoo_load", False), "packed": ("refzoo_load", True)}
-    jobs |= {"transformers": ("transformers_load",), "llama.cpp": ("llama_cpp_load",)}
+    path = files.qwen("Q4_K_M")
+    jobs = {
+        "dense": ("refzoo_load", False),
+        "packed": ("refzoo_load", True),
+        "transformers": ("transformers_load",),
+        "llama.cpp": ("llama_cpp_load",),
+    }
     rounds = [{name: measure(job, path, *more) for name, (job, *more) in jobs.items()} for _ in range(2)]
     seconds = {name: [results[name][0]["seconds"] for results in rounds] for name in jobs}
     report("Load Q4_K_M", seconds, "dense", "transformers")
@@ -187,17 +186,21 @@ def load():
     )
     report("Read its header", headers, "refzoo", "GGUFReader")
 
-    weights, other = refzoo.inspect(path)["memory"]["float32"], files.qwen("Q8_0")
-    peaks = [
-        (f"{name}, Q4_K_M", stages, weights if name in ("dense", "transformers") else path.stat().st_size)
-        for name, stages in rounds[-1].items()
-    ]
     print("\n| Peak memory added | By the load | With a first generation | Of |\n|---|---|---|---|")
-    for name, stages, base in [*peaks, ("packed, Q8_0", measure("refzoo_load", other, True), other.stat().st_size)]:
-        cells = [f"{stage['bytes'] / 1e6:,.0f} MB, {stage['bytes'] / base:.2f} times" for stage in stages]
-        print(
-            f"| {name} | {cells[0]} | {''.join(cells[1:])} | the {'float32 weights' if base == weights else 'file'} |"
-        )
+    for name, stages in rounds[-1].items():
+        if name in ("dense", "transformers"):
+            report_peaks(f"{name}, Q4_K_M", stages, "the float32 weights", refzoo.inspect(path).memory["float32"])
+        else:
+            report_peaks(f"{name}, Q4_K_M", stages, "the file", path.stat().st_size)
+    other = files.qwen("Q8_0")
+    report_peaks("packed, Q8_0", measure("refzoo_load", other, True), "the file", other.stat().st_size)
+
+
+def report_peaks(name, stages, base, base_bytes):
+    loading, *generating = [
+        f"{stage['bytes'] / 1e6:,.0f} MB, {stage['bytes'] / base_bytes:.2f} times" for stage in stages
+    ]
+    print(f"| {name} | {loading} | {''.join(generating)} | {base} |")
 
 
 def scaling():
@@ -208,7 +211,7 @@ def scaling():
         ("prompts", 300, "prompts"),
     ):
         with tempfile.TemporaryDirectory() as scratch:
-            rounds = [[measure("workload", kind, count, scratch)[0] for count in (size, 10 * size)] for _ in range(3)]
+            rounds = [[measure(kind, count, scratch)[0] for count in (size, 10 * size)] for _ in range(3)]
         ratio = median(large["seconds"] / small["seconds"] for small, large in rounds)
         peaks = (median(run["bytes"] for run in runs) / 1e6 for runs in zip(*rounds, strict=True))
         memory = ", then ".join(f"{peak:.0f} MB" for peak in peaks)
@@ -217,7 +220,7 @@ def scaling():
 
 PARTS = {
     part.__name__: part
-    for part in (dense, packed, prefill, decisions, speech, speech_decoder, training, cuda, load, scaling)
+    for part in (dense, packed, prefill, decisions, speech, speech_decoder, training, cuda, load, scaling, length)
 }
 
 
@@ -231,7 +234,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"by default all of {', '.join(PARTS)}")
     chosen = parser.parse_args().parts
-    if unknown := set(chosen) - set(PARTS):
+    unknown = set(chosen) - set(PARTS)
+    if unknown:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     print(f"{torch.get_num_threads()} threads\n")
     print("| Work | Ours | Peer | Ratio (range) | Of bandwidth |\n|---|---|---|---|---|", flush=True)

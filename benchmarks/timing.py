@@ -14,24 +14,26 @@ ROUNDS = 5
 def interleaved(runs, rounds=ROUNDS, warm_up=True):
     """Seconds for each of the named functions, taken in turns, so that a noisy machine slows all alike."""
     seconds = {name: [] for name in runs}
-    for _ in range(rounds + warm_up):
+    untimed = 1 if warm_up else 0
+    for _ in range(untimed + rounds):
         for name, run in runs.items():
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
-    return {name: times[warm_up:] for name, times in seconds.items()}
+    return {name: times[untimed:] for name, times in seconds.items()}
 
 
 @cache
 def _memory():
-    return np.ones((2**12, 4, 2**14), np.float32)  # NumPy asks for huge pages, which read fastest
+    return np.ones((2**12, 4, 2**14), np.float32)  # NumPy asks for huge pages, which read fastest.
 
 
 @numba.njit(parallel=True, fastmath=True)
 def _total(blocks):
     total = numba.float32(0)
     for index in numba.prange(len(blocks)):
-        block, part = blocks[index], numba.float32(0)
+        block = blocks[index]
+        part = numba.float32(0)
         for column in range(block.shape[1]):
             part += block[0, column] + block[1, column] + block[2, column] + block[3, column]
         total += part

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, TypedDict, overload
 
 import numpy as np
@@ -133,9 +134,12 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
     parameters = sum(tensor.numel for tensor in stored)
     checkpoint = None
     refusal = None
+    skipped: Mapping[str, int] = {}
     try:
         checkpoint = read_checkpoint(container)
-        module = plan(checkpoint, compare_copies=False).module
+        weights = checkpoint.weights()  # On the hub this fetches headers, so the plan does not ask again.
+        skipped = weights.skipped
+        module = plan(replace(checkpoint, weights=lambda: weights), compare_copies=False).module
         parameters = sum(weight.numel() for weight in module.parameters())
     except RefzooError as error:
         refusal = str(error)
@@ -162,6 +166,8 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
         tokenizer=_plain(_tokenizer(container)),
         config=_plain(described.config),
     )
+    if skipped:
+        summary["skipped"] = dict(skipped)
     if metadata:
         summary["metadata"] = _plain(keys)
     if tensors:

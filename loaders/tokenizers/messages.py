@@ -31,7 +31,8 @@ class Dataclass(Protocol):
     __dataclass_fields__: ClassVar[dict[str, "dataclasses.Field[Any]"]]
 
 
-Message = Mapping[str, object] | PydanticModel | Dataclass
+Message = Mapping[str, Any]
+GivenMessage = Message | PydanticModel | Dataclass
 
 
 def is_message(value: object) -> bool:
@@ -64,7 +65,7 @@ def plain_data(value: object, depth: int = 0) -> Any:
     raise RefzooError(f"a chat template takes strings, numbers, lists and dicts, not {reprlib.repr(value)}")
 
 
-def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def plain_messages(messages: Sequence[GivenMessage]) -> list[dict[str, Any]]:
     require(isinstance(messages, list | tuple) and messages, "a chat needs a list with at least one message")
     return [_plain_message(message, f"message {index}") for index, message in enumerate(messages)]
 

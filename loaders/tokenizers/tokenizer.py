@@ -16,7 +16,7 @@ from ..containers.json_files import write_json
 from ..containers.magic import refuse_failed_download
 from ..containers.settings import Settings
 from .chat_template import probe
-from .messages import MARK, Message, chat_text, plain_messages, plain_options
+from .messages import MARK, GivenMessage, chat_text, plain_messages, plain_options
 from .token_counts import has_more_tokens
 
 BORROW = "give one with load(…, tokenizer=SOURCE) or --tokenizer"
@@ -125,7 +125,7 @@ class Tokenizer:
 
     def chat_prompt(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[GivenMessage],
         add_generation_prompt: bool = True,
         continue_final_message: bool | str = False,
         **options: object,

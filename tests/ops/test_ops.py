@@ -1,5 +1,6 @@
 """The ops against plain loops written from their formulas, and against other people's code."""
 
+import ctypes
 import math
 
 import gguf
@@ -11,10 +12,11 @@ import torch
 from helpers import DEVICES, close, noise
 from refzoo import RefzooError
 from refzoo.ops import Attention, KVCache, LogMel, RMSNorm, Rope, RopeConfig, Rotate, dequantize
-from refzoo.ops.blocks import FORMATS, block_size, can_dequantize
+from refzoo.ops.blocks import FORMATS, PLAIN_TYPES, block_size, can_dequantize
 from refzoo.ops.log_mel import mel_filterbank
 
 BLOCK_TYPES = [kind.name for kind in gguf.quants._type_traits]
+LEFT_TO_GGUF = [kind for kind in BLOCK_TYPES if kind not in FORMATS and kind not in PLAIN_TYPES]
 
 
 @pytest.fixture(autouse=True)
@@ -82,15 +84,49 @@ def test_log_mel_ignores_padding_and_survives_silence():
     assert not LogMel()(padded[1:], dither=False).any()
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
-def test_dequantised_blocks_equal_ggufs_bit_for_bit(device, kind):
-    data = torch.randint(0, 256, (37, 3 * block_size(kind)[1]), dtype=torch.uint8)
-    with np.errstate(all="ignore"):
-        theirs = torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind]))
-    ours, numbers = dequantize(data.to(device), kind).float().cpu(), ~theirs.isnan()
+def random_blocks(kind):
+    return torch.randint(0, 256, (37, 3 * block_size(kind)[1]), dtype=torch.uint8)
+
+
+def same_bits(ours, theirs):
+    numbers = ~theirs.isnan()
     assert torch.equal(ours.isnan(), ~numbers)
     assert torch.equal(ours[numbers].view(torch.int32), theirs[numbers].view(torch.int32))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [kind for kind in BLOCK_TYPES if kind not in LEFT_TO_GGUF])
+def test_our_own_dequantisers_equal_ggufs_bit_for_bit(device, kind):
+    data = random_blocks(kind)
+    with np.errstate(all="ignore"):
+        theirs = torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind]))
+    same_bits(dequantize(data.to(device), kind).float().cpu(), theirs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", LEFT_TO_GGUF)
+def test_types_left_to_gguf_come_back_in_their_rows_and_on_their_device(device, kind):
+    """gguf computes these values, so it cannot also judge them. The next test does that."""
+    data = random_blocks(kind).to(device)
+    values = dequantize(data, kind)
+    assert (values.shape, values.dtype, values.device) == ((37, 3 * block_size(kind)[0]), torch.float32, data.device)
+    same_bits(values[5:6], dequantize(data[5:6], kind))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("kind", [*FORMATS, *LEFT_TO_GGUF])
+def test_dequantised_blocks_equal_ggmls_c_code(kind):
+    from llama_cpp import llama_cpp
+
+    blocks = torch.randint(0, 256, (999, block_size(kind)[1]), dtype=torch.uint8)
+    ours = dequantize(blocks, kind)
+    theirs = torch.empty_like(ours)
+    name = kind.lower().replace("_k", "_K")
+    dequantize_row = getattr(llama_cpp._lib, f"dequantize_row_{name}")
+    dequantize_row.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+    dequantize_row.restype = None
+    dequantize_row(blocks.data_ptr(), theirs.data_ptr(), theirs.numel())
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_common_types_are_written_in_torch():

@@ -24,12 +24,12 @@ NOUL_DEFAULTS = {"false": "No", "true": "Yes"}
 MAX_LEVELS = 10
 
 Payload = str | Mapping[str, object] | Sequence[object]  # A state is a text, or a JSON object or array.
-Questions = Mapping[str, object]  # They are unchecked, since a bad question fails alone.
+Questions = Mapping[str, object]
 
 
 class Request(NamedTuple):
     state: str  # as it stands in the prompt
-    questions: Questions
+    questions: Mapping[str, Any]  # They are unchecked JSON, since a bad question fails alone.
 
 
 class Row(NamedTuple):

@@ -78,7 +78,7 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
         self, audio: Sequence[Audio], language: str = ..., punctuation: bool = ..., **options: Unpack[TranscribeOptions]
     ) -> list[Transcript]: ...
 
-    def transcribe(  # type: ignore[misc]
+    def transcribe(
         self,
         audio: Audio | Sequence[Audio],
         language: str = "en",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.progress import progress
-from refzoo.loaders.tokenizers.messages import Message, is_message, plain_messages
+from refzoo.loaders.tokenizers.messages import GivenMessage, is_message, plain_messages
 from refzoo.models import CausalLM, DecoderConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
@@ -24,7 +24,7 @@ from .text_stream import TextStream
 
 Array = Tensor | np.ndarray
 Prompt = str | Sequence[int] | Array
-Chat = str | Sequence[Message]
+Chat = str | Sequence[GivenMessage]
 MAX_NEW_TOKENS = Options.max_new_tokens
 # A template need not mention these options, or `chat_prompt` itself warns if it does not.
 CHAT_OPTIONS = ("system", "add_generation_prompt", "continue_final_message", "tools", "documents")
