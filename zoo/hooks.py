@@ -2,130 +2,199 @@
 
 import difflib
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from refzoo.ops import Attention
 from refzoo.ops.errors import RefzooError, require
 
 Patterns = str | Iterable[str]
+Change = Callable[[Tensor], Tensor] | Tensor
+Output = TypeVar("Output")
+OWN_MODULES = "to tell the places apart, put a copy.deepcopy of it at each"
 
 
 def select(paths: Iterable[str], *patterns: Patterns) -> list[str]:
     """The paths that match. `*` stays within one part of a path; `**`, or a `*` at the start, spans several."""
-    paths, chosen = list(paths), set()
-    flat = [
-        pattern
-        for group in patterns
-        for pattern in (group if isinstance(group, Iterable) and not isinstance(group, str) else [group])
-    ]
-    require(
-        flat and all(isinstance(pattern, str) for pattern in flat),
-        "give at least one pattern, such as 'model.layers.*.mlp'",
-    )
-    for pattern in flat:
-        spans = (
-            re.escape(part).replace(r"\*", "[^.]*").replace(r"\?", "[^.]") for part in re.split(r"^\*+|\*\*+", pattern)
-        )
-        matches = list(filter(re.compile(".*".join(spans)).fullmatch, paths))
+    paths = list(paths)
+    chosen: set[str] = set()
+    for pattern in _flattened(patterns):
+        matches = list(filter(_as_regex(pattern).fullmatch, paths))
         if not matches:
-            close = difflib.get_close_matches(pattern, paths, 3, 0.4)
-            raise RefzooError(
-                f"the pattern {pattern!r} matches nothing" + f"; close to it: {', '.join(close)}" * bool(close)
-            )
+            close = difflib.get_close_matches(pattern, paths, n=3, cutoff=0.4)
+            hint = f"; close to it: {', '.join(close)}" if close else ""
+            raise RefzooError(f"the pattern {pattern!r} matches nothing{hint}")
         chosen.update(matches)
     return [path for path in paths if path in chosen]
 
 
-def callable_modules(root: nn.Module) -> dict[str, nn.Module]:
+def _flattened(patterns: Iterable[Patterns]) -> list[str]:
+    flat: list[str] = []
+    for given in patterns:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            flat.append(given)
+        else:
+            flat.extend(given)
+    are_texts = all(isinstance(pattern, str) for pattern in flat)
+    require(flat and are_texts, "give at least one pattern, such as 'model.layers.*.mlp'")
+    return flat
+
+
+def _as_regex(pattern: str) -> re.Pattern[str]:
+    between_spans = re.split(r"^\*+|\*\*+", pattern)
+    pieces = [re.escape(piece).replace(r"\*", "[^.]*").replace(r"\?", "[^.]") for piece in between_spans]
+    return re.compile(".*".join(pieces))
+
+
+def callable_modules(root: nn.Module, every_path: bool = False) -> dict[str, nn.Module]:
+    """By path. A module that stands at several paths is listed at its first, unless `every_path` is set."""
     require(isinstance(root, nn.Module), f"expected a torch module, such as model.module, not {type(root).__name__}")
-    return {path: module for path, module in root.named_modules() if path and not isinstance(module, nn.ModuleList)}
+    parts = root.named_modules(remove_duplicate=not every_path)
+    return {path: module for path, module in parts if path and not isinstance(module, nn.ModuleList)}
+
+
+class _Match(NamedTuple):
+    """A module that a pattern names. A hook belongs to the module, so it cannot tell which path a call came by."""
+
+    paths: list[str]  # all at which it stands
+    matched: list[str]
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.paths)} are one module"
+
+
+def _matches(root: nn.Module, *patterns: Patterns) -> list[_Match]:
+    modules = callable_modules(root, every_path=True)
+    chosen = set(select(modules, *patterns))
+    places: dict[nn.Module, list[str]] = defaultdict(list)
+    for path, module in modules.items():
+        places[module].append(path)
+    matches = [_Match(paths, [path for path in paths if path in chosen]) for paths in places.values()]
+    return [match for match in matches if match.matched]
 
 
 @contextmanager
 def hooked(
-    root: nn.Module, paths: Iterable[str], hook: Callable[[str, Any], Any], first: bool = False
+    root: nn.Module, paths: Iterable[str], hook: Callable[[str, Output], object], first: bool = False
 ) -> Iterator[None]:
     """Calls `hook(path, output)` after each of the modules. A result other than None replaces the output."""
 
-    def forward_hook(path: str, module: nn.Module, inputs: Any, output: Any) -> Any:
+    def forward_hook(path: str, module: nn.Module, inputs: object, output: Output) -> object:
         return hook(path, output)
 
     with ExitStack() as stack:
         for path in paths:
-            stack.enter_context(
-                root.get_submodule(path).register_forward_hook(partial(forward_hook, path), prepend=first)
-            )
+            module = root.get_submodule(path)
+            stack.enter_context(module.register_forward_hook(partial(forward_hook, path), prepend=first))
         yield
 
 
 @contextmanager
-def overriding(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def overriding(module: nn.Module, method: str, replacement: Callable[..., object]) -> Iterator[None]:
     """Replaces a method of this one module. Its hooks still fire."""
     previous = vars(module).get(method)
     setattr(module, method, replacement)
     try:
         yield
     finally:
-        setattr(module, method, previous) if previous else delattr(module, method)
+        if previous:
+            setattr(module, method, previous)
+        else:
+            delattr(module, method)
 
 
 @contextmanager
-def capture(module: nn.Module, *patterns: Patterns) -> Iterator[dict[str, list[Any]]]:
-    """Records the matching modules' outputs: `seen[path]` has a detached copy for each call."""
-    seen: dict[str, list[Any]] = {path: [] for path in select(callable_modules(module), *patterns)}
-    with hooked(module, seen, lambda path, output: seen[path].append(_copy(output))):
+def capture(module: nn.Module, *patterns: Patterns) -> Iterator[dict[str, list[Tensor]]]:
+    """Records the matching modules' outputs: `seen[path]` has a detached copy for each call.
+
+    An output that is a tuple, as RoPE's is, stays one. A module at several paths has all its calls under the first.
+    """
+    matches = _matches(module, *patterns)
+    for match in matches:
+        first = match.paths[0]
+        require(first in match.matched, f"{match}, whose calls are all recorded under {first}; {OWN_MODULES}")
+    shared = [match for match in matches if len(match.paths) > 1]
+    if shared:
+        cause = f"{shared[0]}, so the calls at all of them are recorded under the first"
+        warnings.warn(f"{cause}; {OWN_MODULES}", stacklevel=3)
+    seen: dict[str, list[Tensor]] = {match.paths[0]: [] for match in matches}
+
+    def record(path: str, output: object) -> None:
+        seen[path].append(cast(Tensor, _copy(output)))
+
+    with hooked(module, seen, record):
         yield seen
 
 
-def _copy(output: Any) -> Any:
+@runtime_checkable
+class _HasFields(Protocol):
+    """Named tuples have no base class of their own."""
+
+    def _make(self, values: Iterable[object], /) -> object: ...
+
+
+def _copy(output: object) -> object:
     if isinstance(output, Tensor):
-        with torch.inference_mode(False):  # so that the copy is an ordinary tensor
+        with torch.inference_mode(False):  # Otherwise the copy could not be changed or used with autograd.
             return output.detach().clone()
-    return getattr(output, "_make", tuple)(map(_copy, output)) if isinstance(output, tuple) else output
+    if isinstance(output, tuple):
+        copies = tuple(map(_copy, output))
+        return output._make(copies) if isinstance(output, _HasFields) else copies
+    return output
 
 
 @contextmanager
-def patch(module: nn.Module, changes: Mapping[str, Callable[[Any], Any] | Tensor]) -> Iterator[None]:
+def patch(module: nn.Module, changes: Mapping[str, Change]) -> Iterator[None]:
     """Replaces the matching modules' outputs, by a function of the output or by a tensor that broadcasts to it.
 
     `capture` sees the new output, whichever of the two blocks is the outer one.
     """
     require(isinstance(changes, Mapping), "give a dict from patterns to functions or tensors")
-
-    def replace(change: Callable[[Any], Any] | Tensor, path: str, output: Any) -> Any:
-        new = change(output) if callable(change) else change
-        if isinstance(output, Tensor):
-            require(isinstance(new, Tensor), f"the patch for {path} must give a tensor, not {type(new).__name__}")
-            try:
-                return new.to(output).expand_as(output).contiguous()
-            except RuntimeError:
-                raise RefzooError(f"the patch for {path} is {list(new.shape)}, not {list(output.shape)}") from None
-        return new
-
     with ExitStack() as stack:
         for pattern, change in changes.items():
-            stack.enter_context(
-                hooked(module, select(callable_modules(module), pattern), partial(replace, change), first=True)
-            )
+            matches = _matches(module, pattern)
+            for match in matches:
+                cause = f"{match}, so the patch for {pattern!r} would change it at all of them"
+                require(match.matched == match.paths, f"{cause}; {OWN_MODULES}")
+            paths = [match.paths[0] for match in matches]
+            stack.enter_context(hooked(module, paths, partial(_changed, change), first=True))
         yield
+
+
+def _changed(change: Change, path: str, output: Tensor) -> Tensor:
+    new = change(output) if callable(change) else change
+    if not isinstance(output, Tensor):
+        return new  # A tuple has no one shape to check.
+    require(isinstance(new, Tensor), f"the patch for {path} must give a tensor, not {type(new).__name__}")
+    try:
+        return new.to(output).expand_as(output).contiguous()
+    except RuntimeError:
+        raise RefzooError(f"the patch for {path} is {list(new.shape)}, not {list(output.shape)}") from None
 
 
 def explain_non_finite(module: nn.Module, run: Callable[[], object]) -> str:
     """Runs the model again, to name the first module whose output is not finite."""
-    first: list[str] = []
+    culprit: str | None = None
 
-    def check(path: str, output: Any) -> None:
-        if not first and isinstance(output, Tensor) and not output.isfinite().all():
-            first.append(path)
+    def check(path: str, output: object) -> None:
+        nonlocal culprit
+        if culprit is None and isinstance(output, Tensor) and not output.isfinite().all():
+            culprit = path
 
-    paths = [path for path in callable_modules(module) if not path.endswith(".probs")]  # these would change the path
+    # Watching an attention's probabilities would make it compute in another way than the run that failed.
+    unwatched = {part.probs for part in module.modules() if isinstance(part, Attention)}
+    paths = [path for path, part in callable_modules(module).items() if part not in unwatched]
     with hooked(module, paths, check), torch.no_grad(), suppress(RefzooError):
         run()
-    overflow = next(module.parameters()).dtype == torch.float16
-    advice = "float16 overflows easily: use bfloat16 or float32" if overflow else "check that module's weights"
-    return "the logits are not finite" + (f", first in {first[0]}; {advice}" if first else "")
+    if culprit is None:
+        return "the logits are not finite"
+    is_half = next(module.parameters()).dtype == torch.float16
+    advice = "float16 overflows easily: use bfloat16 or float32" if is_half else "check that module's weights"
+    return f"the logits are not finite, first in {culprit}; {advice}"

@@ -1,246 +1,297 @@
 """Pictures. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from refzoo.loaders.containers.sources import Source, open_source
 from refzoo.loaders.registry import read_checkpoint
 from refzoo.loaders.weights import plan
+from refzoo.models.conformer import SUBSAMPLING
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
 from .arguments import require_count
+from .decision.answering import DecisionModel
 from .decision.questions import parse_question
-from .display import shorten
-from .extras import require_extra
+from .drawing import ROW, as_array, axes_or_new, label_ticks, legend_beside, write_in_cell
 from .goldens.runs import split_key
-from .hooks import capture
+from .model import AnyModel
+from .probing import attention_of, eager_model, of_head, recording
 from .records import read_records
-from .speech.audio import read_chunk
+from .speech.audio import Audio, read_chunk
+from .speech.transcribing import SpeechModel
+from .text.language import LanguageModel, Prompt
 
-Axes = Any
-ROW = 0.27  # inches for a line of labels
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
+__all__ = [
+    "attention",
+    "calibration",
+    "cross_attention",
+    "decision_terms",
+    "errors",
+    "log_mel",
+    "logit_lens",
+    "quantisation_error",
+    "training_curve",
+]
 
-def _axes(ax: Axes, width: float = 7, height: float = 3.5) -> Axes:
-    if ax is not None:
-        return ax
-    require_extra("notebooks", "plotting")
-    from matplotlib import pyplot
-
-    return pyplot.subplots(figsize=(min(width, 16), min(height, 16)), layout="constrained", facecolor="white")[1]
-
-
-def _readable(text: str) -> str:
-    return shorten(text.replace("\n", "↵").replace("\t", "⇥") if text.strip(" ") else "␣" * len(text), 24)
-
-
-def _label(axis: Any, texts: Sequence[str], **style: Any) -> None:
-    """`parse_math` is off wherever a user's text is drawn, so that dollar signs stay dollar signs."""
-    axis.set_ticks(range(len(texts)), labels=[_readable(text) for text in texts], parse_math=False, **style)
-
-
-def _array(values: Tensor) -> np.ndarray:
-    return values.detach().float().cpu().numpy()
+# The plots of files and comparisons have only names to go by.
+LAYER_IN_NAME = re.compile(r"(?:(?P<half>enc|dec)oder\.|model\.)layers\.(?P<number>\d+)")
+AROUND_ROLE = re.compile(r"^model\.|layers\.\d+\.|\.weight$")
+LAYER_TICKS = 16
 
 
-def _heads(probs: Tensor, head: int | None) -> tuple[np.ndarray, str]:
-    require(
-        head is None or (type(head) is int and 0 <= head < len(probs)),
-        f"head must be from 0 to {len(probs) - 1}, or None for their mean",
-    )
-    return (_array(probs.mean(0)), "mean of the heads") if head is None else (_array(probs[head]), f"head {head}")
+class TranscriptOptions(TypedDict, total=False):
+    """What `cross_attention` passes on to `transcribe`."""
+
+    language: str
+    punctuation: bool
+    max_new_tokens: int | None
+    dither: bool
 
 
-def _layer(layers: Sequence[Any], layer: int) -> int:
-    require(type(layer) is int and -len(layers) <= layer < len(layers), f"layer must be from 0 to {len(layers) - 1}")
-    return layer % len(layers)
-
-
-def _of_task(model: Any, task: str) -> None:
-    require(getattr(model, "task", None) == task, f"this plot needs a {task} model from refzoo.load")
-
-
-def attention(model: Any, prompt: Any, layer: int = 0, head: int | None = None, ax: Axes = None) -> Axes:
+def attention(model: AnyModel, prompt: Prompt, layer: int = 0, head: int | None = None, ax: Axes | None = None) -> Axes:
     """Which tokens each token looks at."""
-    _of_task(model, "text")
-    ids, layer = model.prompt_ids(prompt), _layer(model.module.model.layers, layer)
-    with capture(model.module, path := f"model.layers.{layer}.self_attn.attend.probs") as seen:
+    model = eager_model(model, LanguageModel)
+    ids = model.prompt_ids(prompt)
+    watched = attention_of(model.module.model, layer)
+    with recording(model.module, [watched.probs]) as calls:
         model.logits(ids)
-    probs, which = _heads(seen[path][0][0], head)
-    ax = _axes(ax, 2.8 + ROW * len(ids), 1.7 + ROW * len(ids))
-    image = ax.imshow(np.ma.masked_array(probs, np.triu(np.ones_like(probs), 1)), cmap="Blues", vmin=0, vmax=1)
-    _label(ax.xaxis, model.tokenizer.pieces(ids), rotation=90)
-    _label(ax.yaxis, model.tokenizer.pieces(ids))
+    probs, which = of_head(watched.own(calls)[0], head)
+
+    ax = axes_or_new(ax, 2.8 + ROW * len(ids), 1.7 + ROW * len(ids))
+    future = np.triu(np.ones(probs.shape, bool), 1)
+    image = ax.imshow(np.ma.masked_array(as_array(probs), future), cmap="Blues", vmin=0, vmax=1)
+    tokens = model.tokenizer.pieces(ids)
+    label_ticks(ax.xaxis, tokens, rotation=90)
+    label_ticks(ax.yaxis, tokens)
     ax.figure.colorbar(image, ax=ax, label="probability", shrink=0.8)
-    ax.set(title=f"Layer {layer}, {which}", xlabel="key", ylabel="query")
+    ax.set(title=f"Layer {watched.layer}, {which}", xlabel="key", ylabel="query")
     return ax
 
 
 @torch.no_grad()
-def logit_lens(model: Any, prompt: Any, every: int = 1, ax: Axes = None) -> Axes:
+def logit_lens(model: AnyModel, prompt: Prompt, every: int = 1, ax: Axes | None = None) -> Axes:
     """The token that each layer's output would predict, read through the final norm and the head."""
-    _of_task(model, "text")
+    model = eager_model(model, LanguageModel)
     every = require_count("every", every)
-    ids, module = model.prompt_ids(prompt), model.module
-    with capture(module, "model.layers.*") as seen:
-        model.logits(ids)
-    layers = list(range(len(seen)))[::-every][::-1]
-    best = [
-        module.lm_head(module.model.norm(seen[f"model.layers.{n}"][0][0])).float().softmax(-1).max(-1) for n in layers
-    ]
-    ax = _axes(ax, 2 + 0.85 * len(ids), 1.3 + ROW * len(layers))
-    image = ax.imshow([_array(row.values) for row in best], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
-    for y, row in enumerate(best):
-        for x, (text, p) in enumerate(
-            zip((model.tokenizer.pieces([token])[0] for token in row.indices), row.values, strict=True)
-        ):
-            colour = "white" if p > 0.55 else "black"
-            ax.text(
-                x, y, shorten(_readable(text), 11), ha="center", va="center", size=8, color=colour, parse_math=False
-            )
-    _label(ax.xaxis, model.tokenizer.pieces(ids))
-    _label(ax.yaxis, list(map(str, layers)))
+    ids = model.prompt_ids(prompt)
+    backbone = model.module.model
+    with recording(model.module, backbone.layers) as streams:
+        model.module(torch.tensor([ids], device=model.device))
+    last = len(backbone.layers) - 1
+    layers = range(last % every, last + 1, every)  # The last layer is always among them.
+    guesses = []
+    for layer in layers:
+        logits = model.module.lm_head(backbone.norm(streams[layer]))
+        require(logits.isfinite().all(), f"the logits are not finite after layer {layer}")
+        guesses.append(logits.float().softmax(-1).max(-1))
+
+    ax = axes_or_new(ax, 2 + 0.85 * len(ids), 1.3 + ROW * len(layers))
+    shades = [as_array(guess.values) for guess in guesses]
+    image = ax.imshow(shades, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+    for row, guess in enumerate(guesses):
+        for column, token in enumerate(guess.indices.tolist()):
+            (text,) = model.tokenizer.pieces([token])
+            write_in_cell(ax, column, row, text, shades[row][column])
+    label_ticks(ax.xaxis, model.tokenizer.pieces(ids))
+    label_ticks(ax.yaxis, [str(layer) for layer in layers])
     ax.figure.colorbar(image, ax=ax, label="probability", shrink=0.8)
     ax.set(title="Each layer's guess at the next token", xlabel="token", ylabel="layer")
     return ax
 
 
-def decision_terms(model: Any, state: Any, question: Mapping[str, Any], ax: Axes = None) -> Axes:
+def decision_terms(model: AnyModel, state: object, question: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """The bilinear and the MLP term of each option's logit, less their means, which the softmax ignores."""
-    _of_task(model, "decision")
-    model.rows(state, {"question": question})  # raises for a bad one
-    with capture(model.module, "head.*_term") as seen:
+    model = eager_model(model, DecisionModel)
+    model.rows(state, {"question": question})  # This raises for a bad question, where `system_one` would answer.
+    head = model.module.head
+    with recording(head, [head.bilinear_term]) as bilinear_calls, recording(head, [head.mlp_term]) as mlp_calls:
         model.system_one(state, {"question": question})
-    keys, terms = list(parse_question(question).options), [_array(calls[0][0]) for calls in seen.values()]
-    ax, places = _axes(ax, height=1.5 + 2 * ROW * len(keys)), np.arange(len(keys))
-    for shift, name, term in zip((-0.2, 0.2), ("bilinear", "MLP"), terms, strict=True):
-        ax.barh(places + shift, term - term.mean(), 0.4, label=name)
-    logits = terms[0] + terms[1]
+    bilinear = as_array(bilinear_calls[0])
+    mlp = as_array(mlp_calls[0])
+    logits = bilinear + mlp
+    keys = list(parse_question(question).options)
+
+    ax = axes_or_new(ax, height=1.5 + 2 * ROW * len(keys))
+    places = np.arange(len(keys))
+    ax.barh(places - 0.2, bilinear - bilinear.mean(), 0.4, label="bilinear")
+    ax.barh(places + 0.2, mlp - mlp.mean(), 0.4, label="MLP")
     ax.plot(logits - logits.mean(), places, "kD", label="sum")
     ax.axvline(0, color="grey", linewidth=0.8)
-    _label(ax.yaxis, keys)
+    label_ticks(ax.yaxis, keys)
     ax.yaxis.set_inverted(True)
     ax.set(title="The head's two terms", xlabel="logit, less the mean of the options")
     ax.legend()
     return ax
 
 
-def log_mel(model: Any, audio: Any, ax: Axes = None) -> Axes:
+def log_mel(model: AnyModel, audio: Audio, ax: Axes | None = None) -> Axes:
     """The features that the encoder is given."""
-    _of_task(model, "speech")
-    features = model.module.front_end(torch.from_numpy(read_chunk(audio))[None])[0, :-1]
-    ax, extent = _axes(ax, 9, 2.8), (0, len(features) * HOP / SAMPLE_RATE, 0, features.shape[1])
-    ax.imshow(_array(features.T), cmap="magma", origin="lower", aspect="auto", extent=extent)
+    model = eager_model(model, SpeechModel)
+    require(model.config.encoder, "this plot needs the whole model; load it without encoder=False")
+    samples = torch.from_numpy(read_chunk(audio))
+    features = model.module.front_end(samples[None])[0, :-1]  # The last frame is padding.
+    frames, mels = features.shape
+
+    ax = axes_or_new(ax, 9, 2.8)
+    extent = (0, frames * HOP / SAMPLE_RATE, 0, mels)
+    ax.imshow(as_array(features.T), cmap="magma", origin="lower", aspect="auto", extent=extent)
     ax.set(title="Normalised log-mel", xlabel="seconds", ylabel="mel bin")
     return ax
 
 
 def cross_attention(
-    model: Any, audio: Any, layer: int = -1, head: int | None = None, ax: Axes = None, **options: Any
+    model: AnyModel,
+    audio: Audio,
+    layer: int = -1,
+    head: int | None = None,
+    ax: Axes | None = None,
+    **options: Unpack[TranscriptOptions],
 ) -> Axes:
     """Where in the clip the decoder looks as it chooses each token. Its time axis is that of `log_mel`."""
-    _of_task(model, "speech")
-    samples, layer = read_chunk(audio), _layer(model.module.model.decoder.layers, layer)
-    with capture(model.module, path := f"model.decoder.layers.{layer}.encoder_attn.attend.probs") as seen:
+    model = eager_model(model, SpeechModel)
+    samples = read_chunk(audio)
+    watched = attention_of(model.module.model.decoder, layer, cross=True)
+    with recording(model.module, [watched.probs]) as calls:
         ids = model.transcribe(samples, **options).token_ids
-    probs, which = _heads(torch.stack([call[0, :, -1] for call in seen[path][: len(ids)]], 1), head)
-    ax, extent = _axes(ax, 9, 1.2 + 0.17 * len(ids)), (0, probs.shape[1] * 8 * HOP / SAMPLE_RATE, len(ids) - 0.5, -0.5)
-    top = max(probs.max(), 4 / probs.shape[1])  # so that even attention looks faint
-    image = ax.imshow(probs, cmap="Blues", aspect="auto", extent=extent, vmin=0, vmax=top, interpolation="none")
+    # The last query of each pass chooses one token.
+    choosing = [call[:, -1] for call in watched.own(calls)[: len(ids)]]
+    probs, which = of_head(torch.stack(choosing, 1), head)
+    states = probs.shape[1]
+
+    ax = axes_or_new(ax, 9, 1.2 + 0.17 * len(ids))
+    extent = (0, states * SUBSAMPLING * HOP / SAMPLE_RATE, len(ids) - 0.5, -0.5)
+    darkest = max(float(probs.max()), 4 / states)  # Attention that is spread evenly then looks faint.
+    shades = as_array(probs)
+    image = ax.imshow(shades, cmap="Blues", aspect="auto", extent=extent, vmin=0, vmax=darkest, interpolation="none")
     ax.figure.colorbar(image, ax=ax, label="probability", location="top", shrink=0.4, aspect=30)
-    _label(ax.yaxis, model.tokenizer.pieces(ids), size=8)
-    ax.set(title=f"Cross-attention, layer {layer}, {which}", xlabel="seconds")
+    label_ticks(ax.yaxis, model.tokenizer.pieces(ids), size=8)
+    ax.set(title=f"Cross-attention, layer {watched.layer}, {which}", xlabel="seconds")
     ax.set_xlim(0, len(samples) / SAMPLE_RATE)
     return ax
 
 
-def errors(comparison: Mapping[str, Any], ax: Axes = None) -> Axes:
+def errors(comparison: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """A comparison's errors and limits, layer by layer through its first failing pass, or else its first."""
     require(comparison.get("tensors"), "this plot needs a comparison that has tensors")
-    prefix = split_key(comparison["first_failure"] or comparison["tensors"][0]["name"])[0]
-    lines = [line for line in comparison["tensors"] if split_key(line["name"])[0] == prefix]
-    floor = min(line["limit"] for line in lines) / 1e3
-    values = np.clip([1.0 if line["error"] is None else line["error"] for line in lines], floor, 1e3)
-    ax, passed, places = _axes(ax, 9), np.array([line["passed"] for line in lines]), np.arange(len(lines))
-    ax.semilogy(places, [line["limit"] for line in lines], "_", color="grey", label="limit")
+    failure = comparison["first_failure"]
+    shown_pass = split_key(failure or comparison["tensors"][0]["name"])[0]
+    lines = [line for line in comparison["tensors"] if split_key(line["name"])[0] == shown_pass]
+    limits = [line["limit"] for line in lines]
+    passed = np.array([line["passed"] for line in lines])
+    # A tensor of the wrong shape has no error, and a logarithmic axis has no place for 0.
+    measured = [1.0 if line["error"] is None else line["error"] for line in lines]
+    values = np.clip(measured, min(limits) / 1e3, 1e3)
+
+    ax = axes_or_new(ax, 9)
+    places = np.arange(len(lines))
+    ax.semilogy(places, limits, "_", color="grey", label="limit")
     ax.semilogy(places[passed], values[passed], ".", label="within it")
     if not passed.all():
         ax.semilogy(places[~passed], values[~passed], "o", color="tab:red", label="wrong")
-    starts: dict[str, int] = {}
-    for place, line in enumerate(lines):
-        if found := re.search(r"(?:(enc|dec)oder\.|model\.)layers\.(\d+)", line["name"]):
-            starts.setdefault(f"{found[1] or ''} {found[2]}".strip(), place)
-    stride = 1 + len(starts) // 16
-    ax.set_xticks(list(starts.values())[::stride], list(starts)[::stride])
-    title = (
-        f"First wrong at {comparison['first_failure']}"
-        if comparison["first_failure"]
-        else "Every tensor is within its limit"
-    )
+    _mark_layers(ax, [line["name"] for line in lines])
+    title = f"First wrong at {failure}" if failure else "Every tensor is within its limit"
     ax.set(title=title, xlabel="layer; its tensors in execution order", ylabel="squared error, relative")
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    legend_beside(ax)
     return ax
 
 
-def quantisation_error(source: Source, original: Source, ax: Axes = None) -> Axes:
+def _mark_layers(ax: Axes, names: Sequence[str]) -> None:
+    """Puts a tick at the first tensor of each layer, or of every few."""
+    starts: dict[str, int] = {}
+    for place, name in enumerate(names):
+        found = LAYER_IN_NAME.search(name)
+        if found:
+            label = f"{found['half']} {found['number']}" if found["half"] else found["number"]
+            starts.setdefault(label, place)
+    labels = list(starts)[:: 1 + len(starts) // LAYER_TICKS]
+    ax.set_xticks([starts[label] for label in labels], labels)
+
+
+class _MatrixError(NamedTuple):
+    role: str  # the weight's name without its layer
+    kind: str
+    error: float
+
+
+def quantisation_error(source: Source, original: Source, ax: Axes | None = None) -> Axes:
     """Σ(a − b)² / Σb² of each layer's matrices in `source`, against the `original` weights, by role and block type."""
-    ours, theirs = (plan(read_checkpoint(open_source(each))).stored for each in (source, original))
-    points: dict[str, list[tuple[int, float]]] = {}
-    roles: dict[str, int] = {}
-    for name, tensor in ours.items():
-        require(
-            name in theirs and theirs[name].shape == tensor.shape, f"{original}: it is another model; {name} differs"
-        )
-        if len(tensor.shape) > 1:
-            exact = theirs[name].read()
-            if error := float((tensor.read() - exact).square().sum() / exact.square().sum()):
-                role = re.sub(r"^model\.|layers\.\d+\.|\.weight$", "", name)
-                points.setdefault(tensor.kind, []).append((roles.setdefault(role, len(roles)), error))
-    require(points, "the two have the same weights")
-    ax = _axes(ax, 8, 1.4 + 1.2 * ROW * len(roles))
-    for kind, pairs in points.items():
-        ax.semilogx([error for _, error in pairs], [role for role, _ in pairs], "o", alpha=0.5, label=kind)
-    ax.set_yticks(range(len(roles)), list(roles))
+    matrices = [matrix for matrix in _matrix_errors(source, original) if matrix.error]
+    require(matrices, "the two have the same weights")
+    roles = list(dict.fromkeys(matrix.role for matrix in matrices))
+    by_kind: dict[str, list[_MatrixError]] = defaultdict(list)
+    for matrix in matrices:
+        by_kind[matrix.kind].append(matrix)
+
+    ax = axes_or_new(ax, 8, 1.4 + 1.2 * ROW * len(roles))
+    for kind, group in by_kind.items():
+        rows = [roles.index(matrix.role) for matrix in group]
+        ax.semilogx([matrix.error for matrix in group], rows, "o", alpha=0.5, label=kind)
+    ax.set_yticks(range(len(roles)), roles)
     ax.yaxis.set_inverted(True)
     ax.set(title="Quantisation error, one point for each tensor", xlabel="squared error, relative")
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    legend_beside(ax)
     return ax
 
 
-def training_curve(result: Mapping[str, Any] | Source, ax: Axes = None) -> Axes:
+def _matrix_errors(source: Source, original: Source) -> Iterator[_MatrixError]:
+    rounded = plan(read_checkpoint(open_source(source))).stored
+    originals = plan(read_checkpoint(open_source(original))).stored
+    for name, tensor in rounded.items():
+        is_alike = name in originals and originals[name].shape == tensor.shape
+        require(is_alike, f"{original}: it is another model; {name} differs")
+        if len(tensor.shape) > 1:
+            exact = originals[name].read()
+            error = (tensor.read() - exact).square().sum() / exact.square().sum()
+            yield _MatrixError(AROUND_ROLE.sub("", name), tensor.kind, float(error))
+
+
+def training_curve(result: Mapping[str, Any] | Source, ax: Axes | None = None) -> Axes:
     """The loss of each step and each epoch, from `finetune`'s result or its log file."""
-    require(
-        not isinstance(result, Mapping) or "log_file" in result, "this plot needs the result of finetune, or its log"
-    )
-    path = Path(result["log_file"] if isinstance(result, Mapping) else result)
-    log = [
-        record.value for record in read_records(path)[1] if isinstance(record.value, dict) and "loss" in record.value
-    ]
+    if isinstance(result, Mapping):
+        require("log_file" in result, "this plot needs the result of finetune, or its log")
+        path = Path(result["log_file"])
+    else:
+        path = Path(result)
+    log = [line for _, line in read_records(path).records if isinstance(line, dict) and "loss" in line]
     require(log, f"{path}: this is not a training log")
-    steps, epochs, losses = (np.array([line[key] for line in log]) for key in ("step", "epoch", "loss"))
-    ax, means = _axes(ax), [(steps[epochs == n].mean(), losses[epochs == n].mean()) for n in np.unique(epochs)]
+    steps = np.array([line["step"] for line in log])
+    epochs = np.array([line["epoch"] for line in log])
+    losses = np.array([line["loss"] for line in log])
+    middles = [steps[epochs == epoch].mean() for epoch in np.unique(epochs)]
+    means = [losses[epochs == epoch].mean() for epoch in np.unique(epochs)]
+
+    ax = axes_or_new(ax)
     ax.plot(steps, losses, alpha=0.3, linewidth=0.8, label="step")
-    ax.plot(*zip(*means, strict=True), "o-", color="tab:blue", markersize=3, label="epoch")
+    ax.plot(middles, means, "o-", color="tab:blue", markersize=3, label="epoch")
     ax.set(title="Training loss", xlabel="step", ylabel="loss")
     ax.legend()
     return ax
 
 
-def calibration(evaluation: Mapping[str, Any], label: str = "", ax: Axes = None) -> Axes:
+def calibration(evaluation: Mapping[str, Any], label: str = "", ax: Axes | None = None) -> Axes:
     """Accuracy against the top probability, from `evaluate`. A point's area is its number of questions."""
     require("reliability" in evaluation, "this plot needs the evaluation of a decision model")
-    ax, bins = _axes(ax, 5, 4.5), evaluation["reliability"]
-    x, y, counts = (np.array([held[key] for held in bins]) for key in ("probability", "accuracy", "questions"))
+    bins = evaluation["reliability"]
+    probabilities = [held["probability"] for held in bins]
+    accuracies = [held["accuracy"] for held in bins]
+    counts = np.array([held["questions"] for held in bins])
+
+    ax = axes_or_new(ax, 5, 4.5)
     ax.axline((0, 0), (1, 1), color="grey", linewidth=0.8, linestyle="--")
     label = f"{label} (calibration error {evaluation['calibration_error']:.3f})".strip()
-    ax.scatter(x, y, 10 + 300 * counts / counts.sum(), alpha=0.6, label=label)
+    ax.scatter(probabilities, accuracies, 10 + 300 * counts / counts.sum(), alpha=0.6, label=label)
     ax.set(title="Calibration", xlabel="top probability", ylabel="accuracy", xlim=(0, 1.05), ylim=(-0.05, 1.05))
     legend = ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), fontsize="small", markerscale=0.5)
     for text in legend.get_texts():
