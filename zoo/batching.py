@@ -10,8 +10,10 @@ T = TypeVar("T")
 
 
 def pad_right(rows: Sequence[Sequence[float]], fill: float = 0, device: torch.device | str = "cpu") -> Tensor:
+    """[rows, the longest row's length], with `fill` after the end of each shorter row."""
     width = max(map(len, rows))
-    return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], device=device)
+    padded = [list(row) + [fill] * (width - len(row)) for row in rows]
+    return torch.tensor(padded, device=device)
 
 
 def groups(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:

@@ -4,6 +4,7 @@ import pkgutil
 import shlex
 import shutil
 import sys
+from collections.abc import Collection
 from importlib import metadata
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -37,20 +38,21 @@ def has_extra(extra: str) -> bool:
     return _fault(extra) is None
 
 
-def require_extra(extra: str, feature: str) -> None:
-    fault = _fault(extra)
+def require_extra(extra: str, feature: str, only: Collection[str] | None = None) -> None:
+    """`only` names the packages that the feature uses. The check imports each, and some take seconds."""
+    fault = _fault(extra, only)
     if fault:
         raise RefzooError(f"{feature} needs {fault}")
 
 
-def _fault(extra: str) -> str | None:
+def _fault(extra: str, only: Collection[str] | None = None) -> str | None:
     """Names what is missing or broken, and ends in the command that mends it."""
-    missing = [package.name for package in EXTRAS[extra] if find_spec(package.module) is None]
+    packages = [package for package in EXTRAS[extra] if only is None or package.name in only]
+    missing = [package.name for package in packages if find_spec(package.module) is None]
     if missing:
-        return (
-            f"the extra '{extra}' (not installed: {', '.join(missing)}); run {_pip('install', *_requirements(extra))}"
-        )
-    for package in EXTRAS[extra]:
+        command = _pip("install", *_requirements(extra))
+        return f"the extra '{extra}' (not installed: {', '.join(missing)}); run {command}"
+    for package in packages:
         try:
             pkgutil.resolve_name(f"{package.module}.{package.member}")
         except Exception as error:  # Importing a damaged package can raise anything.

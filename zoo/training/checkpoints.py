@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,14 +15,14 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_checkpoint(
-    path: Path, weights: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer, progress: dict[str, Any]
+    path: Path, weights: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer, progress: Mapping[str, object]
 ) -> None:
     tensors = {}
     for name, weight in weights.items():
         tensors[f"weight.{name}"] = weight.detach()
         for key, state in optimizer.state.get(weight, {}).items():
             tensors[f"{key}.{name}"] = state
-    CHECKPOINT.write(path, tensors, progress)
+    CHECKPOINT.write(path, tensors, dict(progress))
 
 
 def load_checkpoint(path: Path, weights: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> Settings:

@@ -2,24 +2,38 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 from torch import Tensor
 
 from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.dtypes import DType
 from refzoo.loaders.progress import progress
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
-from ..loading import as_model
-from ..model import Model
+from ..loading import Device, LoadOptions, as_model
+from ..model import AnyModel
+from .base_task import AnyTask, Example
 from .data_files import Data
 from .decision_rows import GivenQuestion
 from .figures import Differences, Figures
-from .task import Task
 from .tasks import training_task
 
 
-def evaluate(model: Model | Source, data: Data, question: GivenQuestion | None = None, **load_options: Any) -> Figures:
+class SharedLoadOptions(TypedDict, total=False):
+    """The `LoadOptions` that `drift` gives to both models."""
+
+    device: Device
+    dtype: DType
+    packed: bool
+    fused: bool | None
+    tokenizer: Source | Tokenizer | None
+
+
+def evaluate(
+    model: AnyModel | Source, data: Data, question: GivenQuestion | None = None, **load_options: Unpack[LoadOptions]
+) -> Figures:
     """`accuracy` and more for decisions, `wer` and `cer` for speech, `perplexity` for text."""
     job = training_task(as_model(model, **load_options), question=question)
     examples = job.read(data, "evaluate")
@@ -30,14 +44,14 @@ def evaluate(model: Model | Source, data: Data, question: GivenQuestion | None =
 
 
 def drift(
-    model: Model | Source,
-    other: Model | Source,
+    model: AnyModel | Source,
+    other: AnyModel | Source,
     data: Data,
     question: GivenQuestion | None = None,
     *,
     revision: str | None = None,
     other_revision: str | None = None,
-    **load_options: Any,
+    **load_options: Unpack[SharedLoadOptions],
 ) -> Figures:
     """The largest change in a probability between two files of one model, and the answers that change.
 
@@ -55,7 +69,9 @@ def drift(
     return Figures(differences(first, examples, before, after))
 
 
-def differences(job: Task, examples: Sequence[Any], firsts: Iterable[Tensor], seconds: Iterable[Tensor]) -> Differences:
+def differences(
+    job: AnyTask, examples: Sequence[Example], firsts: Iterable[Tensor], seconds: Iterable[Tensor]
+) -> Differences:
     """An answer is a question's likeliest option, or the likeliest token at a scored place."""
     largest = 0.0
     changes = []

@@ -1,46 +1,48 @@
 """Fine-tuning from end to end: check the rows, train, export, and check the export."""
 
-import glob
-import warnings
 from collections.abc import Sequence
-from dataclasses import fields, replace
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Unpack
 
 import torch
 
 from refzoo.loaders.containers.sources import Source
-from refzoo.loaders.memory import free_memory, human_size
+from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
 from refzoo.loaders.saving import check_target, save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
-from refzoo.ops.errors import blame, require
+from refzoo.ops.errors import require
 
 from ..arguments import plain
 from ..extras import require_extra
 from ..loading import Device, as_model, load, parse_device
-from ..model import Model
-from .calibration import fit_temperatures, held_out
+from ..model import AnyModel, Model
+from .base_task import AnyTask, Example
 from .data_files import Data
+from .decision_rows import GivenQuestion
 from .evaluation import differences
 from .figures import Differences, Figures
-from .loop import Trainer, accelerated
-from .methods import detach_adapters, make_trainable, with_new_head, working_copy
-from .recipe import Recipe
-from .run_names import RunName, name_run
-from .tasks import training_task
+from .loop import Trainer
+from .methods import detach_adapters, make_trainable, working_copy
+from .processes import Accelerator, accelerated
+from .recipe import Recipe, TrainingSettings, parse_recipe
+from .run_files import own_checkpoints, run_files
+from .run_names import name_run
+from .tasks import chosen_task, training_task
 
-PROBES, PROBE_TOKENS = 16, 1024  # at most this many rows, and about this many scored tokens, check the export
+# The export is checked on at most this many rows, and on about this many scored tokens.
+PROBES = 16
+PROBE_TOKENS = 1024
+COPIES_IN_FULL_TRAINING = 4  # of each weight: its own values, its gradient and AdamW's two moments
 
 
 def finetune(
-    model: Model | Source,
+    model: AnyModel | Source,
     data: Data,
     output: Source,
     method: str = "lora",
     task: str | None = None,
     *,
-    question: Any = None,
+    question: GivenQuestion | None = None,
     brier: float | None = None,
     kl: float | None = None,
     calibration_data: Data | None = None,
@@ -49,68 +51,44 @@ def finetune(
     packed: bool = False,
     tokenizer: Source | Tokenizer | None = None,
     revision: str | None = None,
-    **settings: Any,
+    **settings: Unpack[TrainingSettings],
 ) -> Figures:
     """Trains a copy of `model` and writes it to `output`. Called again after a kill, it resumes.
 
     `task="decision"` puts a new head on a language model. `settings` are the fields of `Recipe`, such as
     `epochs`, `lr`, `batch_size` and `seed`. The export is float32 unless `quant` asks for less.
     """
-    require_extra("train", "fine-tuning")
-    names = [setting.name for setting in fields(Recipe)]
-    require(
-        settings.keys() <= set(names),
-        f"unknown setting {', '.join(settings.keys() - names)}; there are {', '.join(names)}",
-    )
-    recipe = Recipe(str(method).lower(), **{name: value for name, value in settings.items() if value is not None})
-    require(
-        device is None or not parse_device(device).index,
-        "accelerate chooses the GPU; select one with CUDA_VISIBLE_DEVICES",
-    )
-    if device is None and (packed or isinstance(model, Model)):
-        device = model.device if isinstance(model, Model) else "cpu"
-    with (
-        accelerated(recipe, None if device is None else parse_device(device).type) as accelerator,
-        torch.random.fork_rng(),
-    ):
+    recipe = parse_recipe(method, settings)
+    require_extra("train", "fine-tuning", only=recipe.packages)
+    device = _training_device(model, device, packed)
+    with accelerated(recipe.mixed_precision, device) as accelerator, torch.random.fork_rng():
         source = as_model(model, device=accelerator.device, packed=packed, tokenizer=tokenizer, revision=revision)
-        torch.manual_seed(recipe.seed % 2**64)
-        trained = _starting_point(source, task, recipe)
+        kind = chosen_task(source, task)
+        _require_trainable(source, recipe)
+        torch.manual_seed(recipe.seed % 2**64)  # A new head and the adapters draw their first values from this.
+        trained = kind.starting_point(working_copy(source))
+        job = training_task(trained, question=question, brier=brier, kl=kl)
+        _require_head(job, recipe)
+        recipe = recipe.completed(new_head=trained.task != source.task)
         path, _ = check_target(output, quant, trained.task)
-        recipe, job = (
-            recipe.completed(new_head=trained.task != source.task),
-            training_task(trained, question=question, brier=brier, kl=kl),
-        )
+
         examples = job.read(data)
         trained.metadata |= job.notes(examples)
-        calibration = None if calibration_data is None else held_out(job, calibration_data)
-        files = _run_files(
-            path, name_run(trained, (example.identity for example in examples), recipe, plain(brier), plain(kl))
-        )
+        held_out = [] if calibration_data is None else job.held_out(calibration_data)
+        identities = (example.identity for example in examples)
+        files = run_files(path, name_run(trained, identities, recipe, plain(brier), plain(kl)))
 
-        _require_room(trained, recipe)
-        weights = make_trainable(trained.module, recipe.method, job.frozen, recipe.rank, recipe.targets)
-        trainer = Trainer(
-            job, job.with_states(examples) if recipe.method == "head" else examples, weights, recipe, accelerator
-        )
-        earlier = _own_checkpoints(files, trainer, trained.packed)
+        trainer = _new_trainer(job, examples, recipe, accelerator)
+        earlier = own_checkpoints(files, trainer)
         if earlier:
             trainer.resume(earlier[0])
         trainer.run(files.checkpoint, files.log)
-        trainer.adamw.state.clear()  # makes room to load the export
-        epochs = [fmean(line["loss"] for line in trainer.log if line["epoch"] == epoch) for epoch in (1, recipe.epochs)]
-        result = Figures(
-            output=str(path), task=trained.task, method=recipe.method, examples=len(examples), steps=trainer.steps
-        )
-        result |= job.asked() | {
-            "resumed_at": trainer.resumed_at,
-            "first_epoch_loss": epochs[0],
-            "last_epoch_loss": epochs[1],
-            "log_file": str(files.log),
-        }
+        trainer.adamw.state.clear()  # This makes room to load the export.
+
+        result = _summary(trainer, path, files.log)
         if accelerator.is_main_process:
-            if calibration:
-                result["temperatures"] = fit_temperatures(job, calibration)
+            if held_out:
+                result["temperatures"] = job.fit_temperatures(held_out)
             result["export"] = _export(job, examples, path, quant)
             for checkpoint in (files.checkpoint, *earlier):
                 checkpoint.unlink(missing_ok=True)
@@ -118,86 +96,81 @@ def finetune(
     return result
 
 
-def _starting_point(source: Model, task: str | None, recipe: Recipe) -> Any:
-    task = {"chat": "text", "decisions": "decision"}.get(task := str(task or source.task).lower(), task)
-    require(
-        task == source.task or (task, source.task) == ("decision", "text"),
-        f"{source.name} is a {source.task} model, and cannot be trained for the task {task}",
-    )
-    require(
-        recipe.method != "head" or task == "decision",
-        "the method head is for decisions; use lora or full, or add --task decision",
-    )
-    require(
-        source.dtype == torch.float32, "load the model in float32 to train it; mixed_precision lowers the arithmetic"
-    )
-    require(
-        recipe.method != "full" or not source.packed,
-        "packed weights cannot be trained; use lora or head, or leave out packed",
-    )
-    model = working_copy(source)
-    if task != source.task:
-        return with_new_head(model)
-    if task == "decision" and (model.config.score_bias or model.config.temperatures):
-        warnings.warn("the score bias and temperatures were fitted to the old weights, and are dropped", stacklevel=3)
-        model.module.config = replace(model.config, score_bias={}, temperatures={})
-    return model
+def _training_device(model: AnyModel | Source, device: Device | None, packed: bool) -> torch.device | None:
+    """None leaves the choice to accelerate."""
+    if device is not None:
+        device = parse_device(device)
+        require(not device.index, "accelerate chooses the GPU; select one with CUDA_VISIBLE_DEVICES")
+        return device
+    if isinstance(model, Model):
+        return model.device
+    return torch.device("cpu") if packed else None
 
 
-def _require_room(model: Model, recipe: Recipe) -> None:
-    """Full training holds a copy of each weight, its gradient and two moments."""
-    needed, free = 4 * sum(weight.nbytes for weight in model.module.parameters()), free_memory(model.device)
+def _require_trainable(model: AnyModel, recipe: Recipe) -> None:
+    is_wide = model.dtype == torch.float32
+    require(is_wide, "load the model in float32 to train it; mixed_precision lowers the arithmetic")
+    if recipe.method == "full":
+        require(not model.packed, "packed weights cannot be trained; use lora or head, or leave out packed")
+
+
+def _require_head(job: AnyTask, recipe: Recipe) -> None:
+    if recipe.method == "head":
+        require(job.head is not None, "the method head is for decisions; use lora or full, or add --task decision")
+
+
+def _new_trainer(job: AnyTask, examples: Sequence[Example], recipe: Recipe, accelerator: Accelerator) -> Trainer:
+    if recipe.method == "full":
+        _require_room(job.model)
+    weights = make_trainable(job, recipe)
+    if recipe.method == "head":
+        examples = job.with_states(examples)
+    return Trainer(job, examples, weights, recipe, accelerator)
+
+
+def _require_room(model: AnyModel) -> None:
+    needed = COPIES_IN_FULL_TRAINING * sum(weight.nbytes for weight in model.module.parameters())
+    free = free_memory(model.device)
     cause = f"full training needs {human_size(needed)} more memory, and {human_size(free)} are free"
-    require(recipe.method != "full" or needed <= free, f"{cause}; use the method lora")
+    require(needed <= free, f"{cause}; use the method lora; {OVERRIDE_ADVICE}")
 
 
-class RunFiles(NamedTuple):
-    """They lie beside the output."""
-
-    checkpoint: Path
-    short_named: Path  # the checkpoint as version 0.1 named it
-    log: Path
-
-
-def _run_files(output: Path, name: RunName) -> RunFiles:
-    if output.name in ("", ".."):  # "." has no name to build on.
-        output = output.resolve()
-    with blame(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-    return RunFiles(
-        output.with_name(f"{output.name}.checkpoint-{name}.safetensors"),
-        output.with_name(f"{output.name}.checkpoint-{name.short}.safetensors"),
-        output.with_name(f"{output.name}.log.jsonl"),
+def _summary(trainer: Trainer, output: Path, log_file: Path) -> Figures:
+    return Figures(
+        output=str(output),
+        task=trainer.task.model.task,
+        method=trainer.recipe.method,
+        examples=len(trainer.examples),
+        steps=trainer.steps,
+        **trainer.task.asked(),
+        resumed_at=trainer.resumed_at,
+        first_epoch_loss=trainer.epoch_loss(1),
+        last_epoch_loss=trainer.epoch_loss(trainer.epochs),
+        log_file=str(log_file),
     )
 
 
-def _own_checkpoints(files: RunFiles, trainer: Trainer, packed: bool) -> list[Path]:
-    """Those that this run has written before, the latest first. A warning names any other of the same output."""
-    own = [files.checkpoint] if files.checkpoint.exists() else []
-    # The short name does not cover packed weights, so there the first step's loss must show the base to be the same.
-    if files.short_named.exists() and (not packed or trainer.starts_like(files.short_named)):
-        own.append(files.short_named)
-    output_name = files.log.name.removesuffix(".log.jsonl")
-    for other in sorted(set(files.log.parent.glob(f"{glob.escape(output_name)}.checkpoint-*")) - set(own)):
-        warnings.warn(f"{other} is of a run with another model, data or settings; it is left as it is", stacklevel=3)
-    return own
-
-
-def _export(job: Any, examples: Sequence[Any], path: Path, quant: str | None) -> Differences:
+def _export(job: AnyTask, examples: Sequence[Example], path: Path, quant: str | None) -> Differences:
     """Writes the merged model, loads it again, and compares it with the trained one on some of the rows."""
-    model, shortest = job.model, sorted(examples, key=lambda example: example.weight)[:PROBES]
-    probes = [
-        example for index, example in enumerate(shortest) if sum(e.weight for e in shortest[:index]) < PROBE_TOKENS
-    ]
+    model = job.model
+    probes = _probes(examples)
     before = [job.probabilities(example) for example in probes]
-    save(
-        model.module,
-        model.tokenizer,
-        model.metadata | {"name": path.resolve().name.removesuffix(".gguf")},
-        path,
-        quant,
-        detach_adapters(model.module),
-        model.other_keys,
-    )
-    exported = training_task(load(path, model.device, packed=model.packed))
-    return differences(job, probes, before, map(exported.probabilities, probes))
+
+    metadata = model.metadata | {"name": path.resolve().name.removesuffix(".gguf")}
+    additions = detach_adapters(model.module)
+    save(model.module, model.tokenizer, metadata, path, quant, additions, model.other_keys)
+
+    exported: AnyModel = load(path, model.device, packed=model.packed)
+    after = map(training_task(exported).probabilities, probes)
+    return differences(job, probes, before, after)
+
+
+def _probes(examples: Sequence[Example]) -> list[Example]:
+    """The shortest examples, since each scored token keeps a probability for the whole vocabulary."""
+    probes = []
+    tokens = 0
+    for example in sorted(examples, key=lambda example: example.weight)[:PROBES]:
+        if tokens < PROBE_TOKENS:
+            probes.append(example)
+            tokens += example.weight
+    return probes

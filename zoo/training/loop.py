@@ -4,87 +4,94 @@ import json
 import math
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from refzoo.loaders.progress import progress
-from refzoo.ops.errors import RefzooError, blame, require
+from refzoo.ops.errors import RefzooError, blame
 
 from ..batching import groups
 from ..decision.branches import BATCH_TOKENS
+from .base_task import AnyTask, Batch, Example
 from .checkpoints import load_checkpoint, save_checkpoint
-from .methods import checkpointing
+from .methods import checkpointing, head_weights
+from .processes import Accelerator
 from .recipe import Recipe, schedule
-from .task import Batch, Task
 
 SAVE_SECONDS = 60
+WORK_PER_SAVE = 10  # After a slow save, training goes on for at least this many times as long.
 
 
-@contextmanager
-def accelerated(recipe: Recipe, device: str | None) -> Iterator[Any]:
-    from accelerate import Accelerator
-    from accelerate.state import AcceleratorState, is_initialized
+class LogLine(TypedDict):
+    """Steps and epochs count from 1 here."""
 
-    on_cpu = device == "cpu" or not torch.cuda.is_available()
-    require(not on_cpu or recipe.mixed_precision != "fp16", "mixed precision in fp16 needs a GPU; use bf16")
-    ours = not is_initialized()
-    try:
-        accelerator = Accelerator(cpu=on_cpu, mixed_precision=recipe.mixed_precision)
-    except ValueError as error:
-        raise RefzooError(f"accelerate cannot train with these settings: {error}") from None
-    try:
-        yield accelerator
-    finally:
-        if ours and accelerator.num_processes == 1:  # its state is global, and would bind the next run in a notebook
-            AcceleratorState._reset_state(reset_partial_state=True)
+    step: int
+    epoch: int
+    loss: float
+    lr: float
+    grad_norm: float | None  # None where fp16 overflowed
 
 
 class Objective(nn.Module):
     """The loss as a module's forward, which is what accelerate wraps."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: AnyTask) -> None:
         super().__init__()
-        self.task, self.module = task, task.model.module
+        self.task = task
+        self.module = task.model.module
 
     def forward(self, batch: Batch) -> Tensor:
         return self.task.loss(self.module, batch)
 
 
+def _adamw(task: AnyTask, weights: Mapping[str, nn.Parameter], recipe: Recipe) -> torch.optim.AdamW:
+    """Each group also holds its `peak` learning rate. Norms and biases do not decay."""
+    in_head = head_weights(task)
+    alike: dict[tuple[float | None, float], list[nn.Parameter]] = defaultdict(list)
+    for weight in weights.values():
+        peak = recipe.head_lr if weight in in_head else recipe.lr
+        decay = recipe.weight_decay if weight.ndim > 1 else 0.0
+        alike[peak, decay].append(weight)
+    settings = [{"params": group, "peak": peak, "weight_decay": decay} for (peak, decay), group in alike.items()]
+    return torch.optim.AdamW(settings)
+
+
 class Trainer:
     def __init__(
-        self, task: Task, examples: Sequence[Any], weights: Mapping[str, nn.Parameter], recipe: Recipe, accelerator: Any
+        self,
+        task: AnyTask,
+        examples: Sequence[Example],
+        weights: Mapping[str, nn.Parameter],
+        recipe: Recipe,
+        accelerator: Accelerator,
     ) -> None:
-        self.task, self.examples, self.weights, self.recipe, self.accelerator = (
-            task,
-            examples,
-            weights,
-            recipe,
-            accelerator,
-        )
-        self.per_epoch = math.ceil(len(examples) / recipe.batch_size)
-        self.steps = self.per_epoch * (recipe.epochs or 1)
-        self.log: list[dict[str, Any]] = []
+        self.task = task
+        self.examples = examples
+        self.weights = weights
+        self.recipe = recipe
+        self.accelerator = accelerator
+        self.epochs = recipe.epochs or 1
+        self.steps_per_epoch = math.ceil(len(examples) / recipe.batch_size)
+        self.steps = self.steps_per_epoch * self.epochs
+        self.log: list[LogLine] = []
         self.resumed_at = 0
-        self._order: list[Any] = []  # of this epoch
-        settings: dict[tuple[Any, float], list[nn.Parameter]] = {}
-        for name, weight in weights.items():
-            peak = recipe.head_lr if name.startswith("head.") else recipe.lr
-            settings.setdefault((peak, recipe.weight_decay * (weight.ndim > 1)), []).append(weight)
-        self.adamw = torch.optim.AdamW(
-            [{"params": held, "peak": peak, "weight_decay": decay} for (peak, decay), held in settings.items()]
-        )
+        self.adamw = _adamw(task, weights, recipe)
         self.objective, self.optimizer = accelerator.prepare(Objective(task), self.adamw)
+        self._epoch_order: list[Example] = []
+        self._next_save = math.inf  # by `time.monotonic`
 
     def starts_like(self, checkpoint: Path) -> bool:
         """Whether the first step gives the loss that the run in `checkpoint` logged for it."""
         log = load_checkpoint(checkpoint, {}, self.adamw).get("log", list)
         self.objective.train()
-        loss = self.gradients(0)
+        loss = self._accumulate_gradients(0)
         self.adamw.zero_grad()
         rounding = 1e-5 if self.recipe.mixed_precision in (None, "no") else 1e-3
         return bool(log) and math.isclose(loss, log[0]["loss"], rel_tol=rounding)
@@ -97,79 +104,112 @@ class Trainer:
             self.accelerator.scaler.load_state_dict(saved.get("scaler", dict))
 
     def run(self, checkpoint: Path, log_file: Path) -> None:
-        main = self.accelerator.is_main_process
-        scaler = self.accelerator.scaler
+        """Takes the steps that are left."""
+        is_main = self.accelerator.is_main_process
         self._write_log(log_file, self.log, "w")
-        shown = {"total": self.steps, "initial": len(self.log)} | ({} if main else {"disable": True})
-        bar = progress("Training", "steps", range(len(self.log), self.steps), **shown)
-        next_save = time.monotonic() + SAVE_SECONDS
+        self._next_save = time.monotonic() + SAVE_SECONDS
+        left = range(self.resumed_at, self.steps)
+        hidden = {} if is_main else {"disable": True}  # disable=False would override TQDM_DISABLE.
+        bar = progress("Training", "steps", left, total=self.steps, initial=self.resumed_at, **hidden)
+        recomputing = checkpointing(self.task.model.module) if self.recipe.gradient_checkpointing else nullcontext()
         self.objective.train()
-        with checkpointing(self.task.model.module) if self.recipe.gradient_checkpointing else nullcontext(), bar:
+        with recomputing, bar:
             for step in bar:
-                loss = self.gradients(step)
-                norm = float(self.accelerator.clip_grad_norm_(self.weights.values(), self.recipe.max_grad_norm))
-                if not math.isfinite(loss) or not (scaler or math.isfinite(norm)):  # a scaler skips such a step itself
-                    kept = f"the last good checkpoint is {checkpoint}" if checkpoint.exists() else "nothing was written"
-                    raise RefzooError(
-                        f"the loss or its gradient is not finite at step {step + 1}; {kept}. Try a lower learning rate"
-                    )
-                # Saved here, before the update, since the finite loss has just shown these weights to be good.
-                due = step % (self.recipe.save_every or self.per_epoch) == 0 or (
-                    not self.recipe.save_every and time.monotonic() > next_save
-                )
-                if main and due and step > self.resumed_at:
-                    started = time.monotonic()
-                    self.save(checkpoint)
-                    next_save = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
-                for group in self.adamw.param_groups:
-                    group["lr"] = group["peak"] * schedule(step, self.steps)
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-                rate, norm_logged = self.adamw.param_groups[0]["lr"], norm if math.isfinite(norm) else None
-                self.log.append(
-                    {
-                        "step": step + 1,
-                        "epoch": step // self.per_epoch + 1,
-                        "loss": loss,
-                        "lr": rate,
-                        "grad_norm": norm_logged,
-                    }
-                )
-                self._write_log(log_file, self.log[-1:], "a")
-                bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+                line = self._take_step(step, checkpoint)
+                self.log.append(line)
+                self._write_log(log_file, [line], "a")
+                bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
         self.objective.eval()
-        if main and all(weight.isfinite().all() for weight in self.weights.values()):
-            self.save(checkpoint)  # so that an export that fails loses no step
+        # With this checkpoint, an export that fails loses no step.
+        if is_main and all(weight.isfinite().all() for weight in self.weights.values()):
+            self._save(checkpoint)
 
-    def save(self, checkpoint: Path) -> None:
+    def epoch_loss(self, epoch: int) -> float:
+        return fmean(line["loss"] for line in self.log if line["epoch"] == epoch)
+
+    def _take_step(self, step: int, checkpoint: Path) -> LogLine:
+        loss = self._accumulate_gradients(step)
+        norm = float(self.accelerator.clip_grad_norm_(self.weights.values(), self.recipe.max_grad_norm))
+        # A scaler expects some gradients to overflow, and skips those updates itself.
+        is_usable = math.isfinite(norm) or self.accelerator.scaler is not None
+        if not (math.isfinite(loss) and is_usable):
+            cause = f"the loss or its gradient is not finite at step {step + 1}"
+            kept = f"the last good checkpoint is {checkpoint}" if checkpoint.exists() else "nothing was written"
+            raise RefzooError(f"{cause}; {kept}. Try a lower learning rate")
+
+        # The save comes before the update, since the finite loss has just shown these weights to be good.
+        if self._is_save_due(step):
+            self._save(checkpoint)
+        for group in self.adamw.param_groups:
+            group["lr"] = group["peak"] * schedule(step, self.steps)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return LogLine(
+            step=step + 1,
+            epoch=step // self.steps_per_epoch + 1,
+            loss=loss,
+            lr=self.adamw.param_groups[0]["lr"],
+            grad_norm=norm if math.isfinite(norm) else None,
+        )
+
+    def _is_save_due(self, step: int) -> bool:
+        if not self.accelerator.is_main_process or step == self.resumed_at:
+            return False
+        if self.recipe.save_every:
+            return step % self.recipe.save_every == 0
+        return step % self.steps_per_epoch == 0 or time.monotonic() > self._next_save
+
+    def _save(self, checkpoint: Path) -> None:
+        started = time.monotonic()
         scaler = self.accelerator.scaler
-        save_checkpoint(
-            checkpoint, self.weights, self.adamw, {"log": self.log, "scaler": scaler and scaler.state_dict()}
-        )
+        so_far = {"log": self.log, "scaler": scaler.state_dict() if scaler else None}
+        save_checkpoint(checkpoint, self.weights, self.adamw, so_far)
+        finished = time.monotonic()
+        self._next_save = finished + max(SAVE_SECONDS, WORK_PER_SAVE * (finished - started))
 
-    def gradients(self, step: int) -> float:
-        """Accumulates the gradient of the step's mean loss, however its rows are spread over processes and parts."""
-        accelerator, (epoch, number) = self.accelerator, divmod(step, self.per_epoch)
-        if number == 0 or step == self.resumed_at:
-            self._order = random.Random(f"{self.recipe.seed} {epoch}").sample(self.examples, len(self.examples))
-        rows = sorted(
-            self._order[number * self.recipe.batch_size : (number + 1) * self.recipe.batch_size],
-            key=lambda row: row.size,
-        )
-        mine, total = rows[accelerator.process_index :: accelerator.num_processes], sum(row.weight for row in rows)
-        most = math.ceil(len(mine) / self.recipe.accumulation)
-        parts = list(groups(mine, lambda part: len(part) <= most and len(part) * part[-1].size <= BATCH_TOKENS))
+    def _accumulate_gradients(self, step: int) -> float:
+        """Gives the step's mean loss. Its gradient is the same however the rows are spread over processes and parts."""
+        accelerator = self.accelerator
+        rows = self._rows(step)
+        parts = self._own_parts(rows)
         torch.manual_seed(random.Random(f"{self.recipe.seed} {step} {accelerator.process_index}").getrandbits(63))
         mean = torch.zeros((), device=accelerator.device)
-        for index, part in enumerate(parts or [[]]):  # a process with no row still has to join the exchange
-            with accelerator.no_sync(self.objective) if index < len(parts) - 1 else nullcontext():
-                share = self.objective(self.task.batch(part or rows[:1])) * (sum(row.weight for row in part) / total)
+        for part in parts:
+            # The processes exchange their gradients once, after the last part.
+            with nullcontext() if part is parts[-1] else accelerator.no_sync(self.objective):
+                loss = self.objective(self.task.batch(part or rows[:1]))
+                share = loss * (_total_weight(part) / _total_weight(rows))
                 # accelerate divides by the accumulation steps of its launcher, and averages over the processes.
                 accelerator.backward(share * accelerator.num_processes * accelerator.gradient_accumulation_steps)
             mean += share.detach()
         return float(accelerator.reduce(mean, "sum"))
 
-    def _write_log(self, path: Path, lines: Sequence[dict[str, Any]], mode: str) -> None:
+    def _rows(self, step: int) -> list[Example]:
+        """The step's rows over all processes, the shortest first."""
+        epoch, number = divmod(step, self.steps_per_epoch)
+        if number == 0 or step == self.resumed_at:
+            shuffler = random.Random(f"{self.recipe.seed} {epoch}")
+            self._epoch_order = shuffler.sample(self.examples, len(self.examples))
+        start = number * self.recipe.batch_size
+        rows = self._epoch_order[start : start + self.recipe.batch_size]
+        return sorted(rows, key=lambda row: row.size)
+
+    def _own_parts(self, rows: Sequence[Example]) -> list[list[Example]]:
+        """This process's rows, in parts that each run as one batch.
+
+        A process with no row still has to join the exchange. It gets an empty part, and runs a row that weighs nothing.
+        """
+        own = rows[self.accelerator.process_index :: self.accelerator.num_processes]
+        if not own:
+            return [[]]
+        most = math.ceil(len(own) / self.recipe.accumulation)
+        return list(groups(own, lambda part: len(part) <= most and len(part) * part[-1].size <= BATCH_TOKENS))
+
+    def _write_log(self, path: Path, lines: Sequence[LogLine], mode: str) -> None:
         if self.accelerator.is_main_process:
             with blame(path), path.open(mode) as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+def _total_weight(examples: Sequence[Example]) -> int:
+    return sum(example.weight for example in examples)

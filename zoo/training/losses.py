@@ -17,8 +17,9 @@ def decision_loss(
     `logits` [Q, options] are −inf on padding. `targets` are option indices [Q] or probabilities y
     [Q, options]. `teacher` holds the probabilities t, and zeros for a question that has none.
     """
-    padding, log_p = logits == -torch.inf, logits.to(at_least_float32(logits.dtype)).log_softmax(-1)
-    p, log_p = log_p.exp(), log_p.masked_fill(padding, 0)
+    log_p = logits.to(at_least_float32(logits.dtype)).log_softmax(-1)
+    p = log_p.exp()
+    log_p = log_p.masked_fill(logits == -torch.inf, 0)  # On padding, 0 · −inf would be NaN.
     y = targets if targets.is_floating_point() else F.one_hot(targets, logits.shape[-1])
     terms = -y * log_p + brier * (p - y).square()
     if teacher is not None:
@@ -29,6 +30,5 @@ def decision_loss(
 def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean of −ln p over the labels [B, T] that are not −100. They line up with the ids; the shift is made here."""
     following = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    return F.cross_entropy(
-        logits.flatten(0, 1).to(at_least_float32(logits.dtype)), following.flatten(), ignore_index=IGNORED
-    )
+    wide = logits.flatten(0, 1).to(at_least_float32(logits.dtype))
+    return F.cross_entropy(wide, following.flatten(), ignore_index=IGNORED)

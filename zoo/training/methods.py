@@ -1,12 +1,13 @@
 """Which weights are trained: a new head, LoRA adapters, or all."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,84 +15,126 @@ from torch.utils.checkpoint import checkpoint
 
 from refzoo.loaders.edits import classes_in, foreign_code, is_exactly
 from refzoo.loaders.weights import skeleton
+from refzoo.loaders.wrappers import unwrapped_tree
 from refzoo.models import Decision2, Decision2Config, DecisionHead, ModelModule
 from refzoo.models.parts import blocks_of
+from refzoo.ops.errors import RefzooError
 
 from ..decision.answering import DecisionModel
-from ..hooks import Patterns, callable_modules, overriding, select
-from ..model import Model
+from ..hooks import Patterns, overriding, select
+from ..model import AnyModel
+from ..text.language import LanguageModel
+from .base_task import AnyTask
+from .recipe import Recipe
+
+ADAPTER = "default"  # peft's name for an adapter that was given none
+LAYERS_LISTED = 5
 
 
-def working_copy(model: Model) -> Any:
-    """A model of its own, so that the caller's stays as it is. It shares the weights until `make_trainable`."""
-    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.module.buffers()}
-    shared |= {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.module.parameters()}
+class AdaptedLayer(Protocol):
+    """What merging needs of peft's `LoraLayer`."""
+
+    def get_base_layer(self) -> nn.Module: ...
+    def get_delta_weight(self, adapter: str) -> Tensor: ...
+
+
+def working_copy(model: AnyModel) -> AnyModel:
+    """A model of its own, so that the caller's stays as it is. It shares the weights until `make_trainable`.
+
+    It has none of PyTorch's wrappers: they would rename the weights, and accelerate adds its own.
+    """
+    module = unwrapped_tree(model.module)
+    if not isinstance(module, ModelModule):
+        cause = f"{type(module).__name__} is neither a model nor a wrapper that refzoo knows"
+        raise RefzooError(f"{cause}; set model.module to the model inside it")
+    # `deepcopy` takes whatever it finds here for a copy that it has already made.
+    shared = {id(buffer): buffer for buffer in module.buffers()}
+    for weight in module.parameters():
+        shared[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
     twin = copy.copy(model)
-    twin.module, twin.metadata = copy.deepcopy(model.module, shared), dict(model.metadata)
+    twin.module = copy.deepcopy(module, shared)
+    twin.metadata = dict(model.metadata)
     return twin
 
 
-def with_new_head(model: Model) -> DecisionModel:
+def with_new_head(model: LanguageModel) -> DecisionModel:
     """A language model's backbone under a new decision head."""
-    backbone = replace(model.config, tie_word_embeddings=True)  # there is no output matrix any more
-    config = Decision2Config(
-        backbone=backbone, max_input_tokens=min(backbone.context, Decision2Config.max_input_tokens)
-    )
+    backbone = replace(model.config, tie_word_embeddings=True)  # There is no output matrix any more.
+    longest = min(backbone.context, Decision2Config.max_input_tokens)
+    config = Decision2Config(backbone=backbone, max_input_tokens=longest)
     module = skeleton(config)
     assert isinstance(module, Decision2)
-    module.model, module.head = model.module.model, DecisionHead(backbone.hidden_size, config.head_dim).to(model.device)
+    module.model = model.module.model
+    module.head = DecisionHead(backbone.hidden_size, config.head_dim).to(model.device)
     decider = DecisionModel(module.eval(), model.tokenizer, model.metadata, model.source)
     decider.revision = model.revision
     decider.other_keys = model.other_keys
     return decider
 
 
-def make_trainable(
-    module: Any, method: str, frozen: tuple[str, ...], rank: int, targets: Patterns | None
-) -> dict[str, nn.Parameter]:
-    """Gives the parameters to train, by name. A decision head is always trained in full."""
-    if method == "lora":
-        from peft import LoraConfig, inject_adapter_in_model
+def head_weights(task: AnyTask) -> set[nn.Parameter]:
+    return set() if task.head is None else set(task.head.parameters())
 
-        adapters = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_lora_targets(module, targets))
-        inject_adapter_in_model(adapters, module)
-    kept = select(callable_modules(module), frozen) if frozen else []
-    for name, weight in module.named_parameters():
-        if name.startswith("head.") or (method == "full" and name.rpartition(".")[0] not in kept):
-            weight.data = weight.data.clone()
-            weight.requires_grad_()
+
+def make_trainable(task: AnyTask, recipe: Recipe) -> dict[str, nn.Parameter]:
+    """Gives the parameters to train, by name."""
+    module = task.model.module
+    in_full = head_weights(task)
+    if recipe.method == "full":
+        frozen = {weight for path in task.frozen for weight in module.get_submodule(path).parameters()}
+        in_full |= set(module.parameters()) - frozen
+    if recipe.method == "lora":
+        _attach_adapters(module, recipe)
+    for weight in in_full:
+        weight.data = weight.data.clone()  # Until now the caller's model has shared these values.
+        weight.requires_grad_()
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def _attach_adapters(module: ModelModule, recipe: Recipe) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    targets = _lora_targets(module, recipe.targets)
+    inject_adapter_in_model(LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules=targets), module)
 
 
 def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:
     """The plain linear layers of the blocks. Merging an adapter into the weight is right for no other class."""
-    inside = {
-        path: part
-        for block_path, block in blocks_of(module).items()
-        for path, part in block.named_modules(prefix=block_path)
-    }
-    linear = [path for path, part in inside.items() if is_exactly(part, nn.Linear)]
+    inside: dict[str, nn.Module] = {}
+    for path, block in blocks_of(module).items():
+        inside.update(block.named_modules(prefix=path))
     foreign = foreign_code(module, classes_in(skeleton(module.config)))
-    passed_over = [
-        f"{path} {what}"
-        for path, what in foreign.items()
-        if path in inside and any(weight.ndim > 1 for weight in inside[path].parameters(recurse=False))
-    ]
+    passed_over = [f"{path} {what}" for path, what in foreign.items() if path in inside and _has_matrix(inside[path])]
     if passed_over:
-        warnings.warn(f"LoRA reaches only plain linear layers, and {'; '.join(passed_over[:5])}", stacklevel=2)
+        listed = "; ".join(passed_over[:LAYERS_LISTED])
+        warnings.warn(f"LoRA reaches only plain linear layers, and {listed}", stacklevel=2)
+    linear = [path for path, part in inside.items() if is_exactly(part, nn.Linear)]
     return select(linear, targets or "**")
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
 
 
 def detach_adapters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
     """Takes the LoRA layers out. Gives, for each weight that had one, a function for what it adds."""
-    layers: dict[str, Any] = {
-        path: layer for path, layer in module.named_modules() if hasattr(layer, "get_delta_weight")
-    }
-    for path, layer in layers.items():
-        module.set_submodule(path, layer.get_base_layer())
-    return {
-        f"{path}.weight": partial(torch.no_grad()(layer.get_delta_weight), "default") for path, layer in layers.items()
-    }
+    if "peft" not in sys.modules:
+        return {}  # Without peft there is no adapter, and importing it would take seconds.
+    from peft.tuners.lora import LoraLayer
+
+    additions: dict[str, Callable[[], Tensor]] = {}
+    # A block that stands at two paths is written twice, and both copies need the adapter.
+    for path, part in list(module.named_modules(remove_duplicate=False)):
+        if isinstance(part, LoraLayer):
+            layer = cast(AdaptedLayer, part)
+            module.set_submodule(path, layer.get_base_layer())
+            additions[f"{path}.weight"] = partial(_addition, layer)
+    return additions
+
+
+@torch.no_grad()
+def _addition(layer: AdaptedLayer) -> Tensor:
+    return layer.get_delta_weight(ADAPTER)
 
 
 @contextmanager
@@ -99,5 +142,6 @@ def checkpointing(module: nn.Module) -> Iterator[None]:
     """Each block's activations are computed again in the backward pass, instead of being kept."""
     with ExitStack() as stack:
         for block in blocks_of(module).values():
-            stack.enter_context(overriding(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
+            recomputed = partial(checkpoint, block.forward, use_reentrant=False)
+            stack.enter_context(overriding(block, "forward", recomputed))
         yield

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
 from refzoo.ops.errors import require
 
@@ -40,6 +40,24 @@ ALWAYS_HASHED = (
 NEVER_HASHED = ("accumulation", "gradient_checkpointing", "save_every")
 
 
+class TrainingSettings(TypedDict, total=False):
+    """The fields of `Recipe`, as `finetune` takes them."""
+
+    epochs: int | None
+    lr: float | None
+    head_lr: float | None
+    batch_size: int
+    seed: int
+    rank: int
+    targets: Patterns | None
+    weight_decay: float
+    max_grad_norm: float
+    mixed_precision: str | None
+    accumulation: int
+    gradient_checkpointing: bool
+    save_every: int | None
+
+
 @dataclass(frozen=True)
 class Recipe:
     method: str = "lora"
@@ -63,6 +81,11 @@ class Recipe:
         for name, value in list(vars(self).items()):
             if value is not None:
                 object.__setattr__(self, name, _checked(name, value))
+
+    @property
+    def packages(self) -> list[str]:
+        """Those of the extra `train` that the run uses."""
+        return ["accelerate", "peft"] if self.method == "lora" else ["accelerate"]
 
     def completed(self, new_head: bool) -> "Recipe":
         """With the method's own epochs and learning rates where none were given."""
@@ -88,6 +111,15 @@ class Recipe:
             if not is_listed and values[field.name] != field.default:
                 settings[field.name] = values[field.name]
         return settings
+
+
+def parse_recipe(method: str, settings: TrainingSettings) -> Recipe:
+    """A setting that is None keeps its default."""
+    known = [field.name for field in fields(Recipe)]
+    unknown = [name for name in settings if name not in known]
+    require(not unknown, f"unknown setting {', '.join(unknown)}; there are {', '.join(known)}")
+    given = {name: value for name, value in settings.items() if value is not None}
+    return Recipe(str(method).lower(), **cast(TrainingSettings, given))
 
 
 def _checked(name: str, value: object) -> object:

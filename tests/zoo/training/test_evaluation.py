@@ -8,8 +8,8 @@ import torch
 
 import refzoo
 from refzoo import RefzooError
-from refzoo.training.calibration import _least_log_loss
 from refzoo.training.metrics import Judged, decision_metrics, error_rates
+from refzoo.training.temperatures import least_log_loss
 from training_data import ANGRY, DECISIONS, TEAM, URGENT, write_lines
 
 CLEAN = [
@@ -132,7 +132,7 @@ def test_evaluate_uses_the_answers_that_users_get(model):
 
 def test_the_temperature_with_the_least_log_loss():
     logits = torch.randn(20, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    assert _least_log_loss([(row, (row / 2.5).softmax(0)) for row in logits]) == pytest.approx(2.5)
+    assert least_log_loss([(row, (row / 2.5).softmax(0)) for row in logits]) == pytest.approx(2.5)
 
 
 @pytest.mark.filterwarnings("ignore:.*ends at its bound")
