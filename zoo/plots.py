@@ -20,7 +20,7 @@ from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
 from .arguments import require_count
 from .decision.answering import DecisionModel
-from .decision.questions import parse_question
+from .decision.questions import Payload, parse_question
 from .drawing import ROW, as_array, axes_or_new, label_ticks, legend_beside, write_in_cell
 from .goldens.runs import split_key
 from .model import AnyModel
@@ -111,7 +111,7 @@ def logit_lens(model: AnyModel, prompt: Prompt, every: int = 1, ax: Axes | None 
     return ax
 
 
-def decision_terms(model: AnyModel, state: object, question: Mapping[str, Any], ax: Axes | None = None) -> Axes:
+def decision_terms(model: AnyModel, state: Payload, question: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """The bilinear and the MLP term of each option's logit, less their means, which the softmax ignores."""
     model = eager_model(model, DecisionModel)
     model.rows(state, {"question": question})  # This raises for a bad question, where `system_one` would answer.
