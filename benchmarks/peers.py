@@ -57,7 +57,7 @@ class Transformers:
     @torch.inference_mode()
     def decode(self, steps):
         for _ in range(steps):
-            output = self.model(**{self.argument: self.ids}, past_key_values=self.cache, use_cache=True, **self.bound)
+            output = self.model(**{self.argument: self.ids}, cache=self.cache, use_cache=True, **self.bound)
             self.cache = output.past_key_values
             self.ids = output.logits[:, -1:].argmax(-1)
         self.ids.tolist()  # This waits for a GPU to finish.
