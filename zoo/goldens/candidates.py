@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,8 @@ from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .arithmetic import ARITHMETICS, GGML_FLOAT32_CACHE, Arithmetic
+from .arithmetic import GGML, GGML_FLOAT32_CACHE, Arithmetic
+from .inputs import PassNames
 from .llama_live import run_live
 from .llama_logits import RESULTS_TENSORS, read_last_logits, read_results
 from .numpy_files import read_numpy, require_real
@@ -37,9 +37,9 @@ class Candidate:
     note: str = ""
 
 
-def read_candidate(source: Source | Mapping[str, Any], golden: Golden) -> Candidate:
+def read_candidate(source: Source | Mapping[str, object], golden: Golden) -> Candidate:
     if isinstance(source, Mapping):
-        return Candidate(_from_mapping(source, golden.about.task))
+        return Candidate(_from_mapping(source, golden.about.run_class.pass_names))
     require(isinstance(source, str | os.PathLike), f"a candidate is a dict of tensors, or {ACCEPTED}")
     path = user_path(source)
     with blame(path):
@@ -47,14 +47,14 @@ def read_candidate(source: Source | Mapping[str, Any], golden: Golden) -> Candid
         return _from_folder(path, golden) if path.is_dir() else _from_file(path, golden)
 
 
-def _from_mapping(tensors: Mapping[str, object], task: str) -> dict[str, Tensor]:
+def _from_mapping(tensors: Mapping[str, object], pass_names: PassNames) -> dict[str, Tensor]:
     """Tensors or arrays; or lists of them, one for each call, as `refzoo.capture` gives."""
     found = {}
     for key, given in tensors.items():
         with blame(repr(key)):
             if isinstance(given, list) and all(map(_is_call, given)):
                 for number, call in enumerate(given):
-                    found[f"{_pass_prefix(task, number)}{key}"] = _as_tensor(_first_output(call))
+                    found[f"{pass_names.prefix(number)}{key}"] = _as_tensor(_first_output(call))
             else:
                 found[str(key)] = _as_tensor(given)
     return found
@@ -71,12 +71,6 @@ def _first_output(call: object) -> object:
         return outputs
     require(outputs, "a call has no output")
     return outputs[0]
-
-
-def _pass_prefix(task: str, call: int) -> str:
-    if call == 0:
-        return ""
-    return f"question.{call}." if task == "decision" else f"step.{call - 1}."
 
 
 def _as_tensor(given: object) -> Tensor:
@@ -101,7 +95,7 @@ def _from_numpy(paths: list[Path], golden: Golden) -> Candidate:
 
 def _from_folder(root: Path, golden: Golden) -> Candidate:
     if any(root.glob("*.f32")):
-        return Candidate(read_dump(root), ARITHMETICS["ggml"], as_transcribe_cpp, HARMLESS)
+        return Candidate(read_dump(root), GGML, as_transcribe_cpp, HARMLESS)
     if any(root.glob("*.npy")):
         return _from_numpy(sorted(root.glob("*.npy")), golden)
     logits_files = [path for path in root.glob("llamacpp-*.bin") if not path.stem.endswith("-tokens")]
@@ -114,7 +108,7 @@ def _from_file(path: Path, golden: Golden) -> Candidate:
     if path.suffix.lower() in (".npz", ".npy"):
         return _from_numpy([path], golden)
     if path.suffix.lower() == ".bin":
-        return Candidate(read_last_logits(path, golden), ARITHMETICS["ggml"])
+        return Candidate(read_last_logits(path, golden), GGML)
     with path.open("rb") as file:
         kind = container_kind(file)
     return _from_safetensors(path) if kind == "safetensors" else _from_gguf(path, golden)
@@ -131,8 +125,8 @@ def _from_gguf(path: Path, golden: Golden) -> Candidate:
     gguf = open_source(path)
     assert isinstance(gguf, Gguf)
     if gguf.stored.keys() == RESULTS_TENSORS:
-        return Candidate(read_results(gguf, golden), ARITHMETICS["ggml"])
+        return Candidate(read_results(gguf, golden), GGML)
     wanted = {module for _, module in map(split_key, golden.about.order)}
-    tensors = run_live(path, golden.about.task, golden.about.inputs, wanted)
+    tensors = run_live(path, golden.about.task, golden.about.inputs.passes(), wanted)
     note = "llama.cpp ran on the CPU, with a float32 cache and no flash attention"
     return Candidate(tensors, GGML_FLOAT32_CACHE, note=note)

@@ -3,33 +3,40 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.dtypes import DType
 from refzoo.ops.errors import RefzooError, require
 
-from ..model import Model
-from .arithmetic import ARITHMETICS, Arithmetic, parse_arithmetic
+from ..loading import LoadOptions
+from ..model import AnyModel
+from .arithmetic import BFLOAT16, FLOAT16, FLOAT32, Arithmetic, parse_arithmetic, unrounded_modules
 from .candidates import Candidate, read_candidate
 from .diagnosis import NO_FIT, Diagnosis, best_cause, layout_causes
-from .golden_metadata import LOGITS
+from .inputs import STEPS
 from .measures import Line, first_wrong, limit_of, verdict
 from .replay import Replay
-from .report import Comparison
-from .runs import split_key
+from .report import Comparison, some_names
+from .runs import Run
 from .stored_golden import Golden, read_golden
+
+
+class CompareOptions(LoadOptions, total=False):
+    model: AnyModel | Source | None
+    arithmetic: DType | None
 
 
 def compare(
     golden: Source,
-    candidate: Source | Mapping[str, Any],
-    model: Model | Source | None = None,
-    arithmetic: str | torch.dtype | None = None,
-    **load_options: Any,
+    candidate: Source | Mapping[str, object],
+    model: AnyModel | Source | None = None,
+    arithmetic: DType | None = None,
+    **load_options: Unpack[LoadOptions],
 ) -> Comparison:
     """`model` is opened from the golden's source unless given. `arithmetic` is float32, float16, bfloat16 or ggml."""
     reference = read_golden(golden)
@@ -65,7 +72,7 @@ def compare(
         finding = judge.end_to_end()
 
     failure = first_wrong(finding.lines)
-    if failure and not stated and chosen.name == "float32":
+    if failure and not stated and chosen is FLOAT32:
         narrow = _narrower_dtype(tensors[failure["name"]])
         if narrow:
             advice = f"if the port computes in that, state it with --arithmetic {narrow}"
@@ -84,7 +91,9 @@ def compare(
     )
 
 
-def assert_matches(golden: Source, candidate: Source | Mapping[str, Any], **options: Any) -> Comparison:
+def assert_matches(
+    golden: Source, candidate: Source | Mapping[str, object], **options: Unpack[CompareOptions]
+) -> Comparison:
     """`compare`, for a test: a failure raises `AssertionError` with the report."""
     __tracebackhide__ = True
     report = compare(golden, candidate, **options)
@@ -101,7 +110,7 @@ def _floating(values: Tensor) -> Tensor:
 def _stored_arithmetic(tensors: Mapping[str, Tensor]) -> Arithmetic:
     """That of most tensors; on a tie, the coarsest."""
     counts = Counter(torch.float32 if values.dtype == torch.float64 else values.dtype for values in tensors.values())
-    coarsest_first = [ARITHMETICS[name] for name in ("bfloat16", "float16", "float32")]
+    coarsest_first = (BFLOAT16, FLOAT16, FLOAT32)
     return max(coarsest_first, key=lambda arithmetic: counts[arithmetic.dtype])
 
 
@@ -109,10 +118,10 @@ def _narrower_dtype(values: Tensor) -> str | None:
     """A 16-bit type that holds every value exactly. Zeros fit any type, and show nothing."""
     if not values.any():
         return None
-    for name in ("bfloat16", "float16"):
-        rounded = values.to(ARITHMETICS[name].dtype).to(values.dtype)
+    for arithmetic in (BFLOAT16, FLOAT16):
+        rounded = values.to(arithmetic.dtype).to(values.dtype)
         if torch.equal(rounded, values):
-            return name
+            return arithmetic.name
     return None
 
 
@@ -137,8 +146,10 @@ class _Judge:
     notes: list[str]  # The judge adds to them.
     turns: dict[int, int] = field(default_factory=dict)  # the port's own token, at each step where it is followed
 
-    def by_replay(self, model: Model) -> _Finding:
+    def by_replay(self, model: AnyModel) -> _Finding:
         replay, lines = self._replay(model, self.turns)
+        if self.arithmetic.ggml:
+            self._note_unrounded(replay.run)
         failure = first_wrong(lines)
         while failure and (turn := self._turn_before(failure)):
             turns = self.turns | {turn.step: turn.token}
@@ -179,18 +190,25 @@ class _Judge:
         advice = "give the model, so that the step can be replayed"
         return _Finding(lines, cause or f"{NO_FIT} from the values alone; {advice}.")
 
-    def _replay(self, model: Model, turns: Mapping[int, int]) -> tuple[Replay, list[Line]]:
-        changes = {}
-        if decoding := self.golden.about.decoding:
-            changes["token_ids"] = [turns.get(step, token) for step, token in enumerate(decoding.token_ids)]
-        replay = Replay(self.golden.run(model, **changes), self.tensors, self.arithmetic)
+    def _note_unrounded(self, run: Run) -> None:
+        unrounded = unrounded_modules(run.root, run.model.stored, run.only_add_matrices)
+        if unrounded:
+            title = "ggml's rounding is imitated only in plain linear layers, so the limits may be too tight for these"
+            self.notes.append(some_names(title, [f"{path} {what}" for path, what in unrounded.items()]))
+
+    def _replay(self, model: AnyModel, turns: Mapping[int, int]) -> tuple[Replay, list[Line]]:
+        decoding = self.golden.about.inputs.decoding
+        if decoding is not None:
+            fed = [turns.get(step, token) for step, token in enumerate(decoding.token_ids)]
+            decoding = replace(decoding, token_ids=fed)
+        replay = Replay(self.golden.run(model, decoding), self.tensors, self.arithmetic)
         with self.port.differences(replay.run):
             return replay, replay.judge()
 
     def _turn_before(self, failure: Line) -> _Turn | None:
         """The port's likely choice, where the failing step follows a near tie and that choice is not yet followed."""
         step = _step_of(failure)
-        decoding = self.golden.about.decoding
+        decoding = self.golden.about.inputs.decoding
         if step is None or decoding is None:
             return None
         key = self._logits_before(step)
@@ -206,8 +224,7 @@ class _Judge:
         return None if choice == fed else _Turn(step, choice)
 
     def _logits_before(self, step: int) -> str:
-        logits = LOGITS[self.golden.about.task]
-        return f"step.{step - 1}.{logits}" if step else logits
+        return STEPS.prefix(step) + self.golden.about.run_class.logits_path
 
     def _rounding_reach(self, key: str) -> float:
         """How far rounding can move two of the last position's logits towards each other."""
@@ -219,15 +236,14 @@ class _Judge:
         measured = noise[self.arithmetic.name].get(key)
         if measured is None:
             # Where the reference overflows float16 and the port does not, bfloat16's noise is an upper bound.
-            measured = noise["bfloat16"].get(key)
+            measured = noise[BFLOAT16.name].get(key)
         width = math.prod(self.golden.stored[key].shape[-1:])
         return limit_of(measured or 0.0, self.arithmetic, stored, width)
 
 
 def _step_of(line: Line) -> int | None:
     """The number of the cached step that the tensor is of."""
-    prefix, _ = split_key(line["name"])
-    return int(prefix.split(".")[1]) if prefix.startswith("step.") else None
+    return STEPS.number(line["name"])
 
 
 def _not_diagnosed(failure: Line) -> str:

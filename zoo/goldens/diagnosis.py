@@ -2,200 +2,271 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from refzoo.ops import Rope
-
 from ..hooks import callable_modules, overriding
+from .inputs import STEPS
 from .layouts import rearrangements
 from .measures import Line, error_of, overlap
-from .mistakes import MISTAKES, Mistake, Site
+from .mistakes import MISTAKES
+from .mistakes.mistake import Mistake, Setting, planted
 from .replay import Replay
-from .runs import Run, split_key
+from .runs import split_key
 
-BUDGET = 4000  # blocks that one diagnosis may run; a candidate with few tensors has many places to try
+BLOCK_BUDGET = 4000  # One diagnosis runs no more blocks, though a candidate with few tensors leaves many to try.
 NO_FIT = "No known mistake reproduces it"
+FIT_STEPS = 12
+FIT_FIRST_STEP = 1.02  # as a factor on the value
+FIT_PROGRESS = 0.7  # A fit goes on while each step leaves less than this share of the error.
+
+Scope = tuple[str, ...]  # the paths of the modules that make a mistake together
+Grouping = Callable[[str], str]  # Paths for which it gives the same text are one scope.
+
+
+class Explanation(NamedTuple):
+    cause: str
+    error: float  # what is left of the failure if the reference has that fault too
 
 
 class Trial(NamedTuple):
     mistake: Mistake
-    paths: tuple[str, ...]
-    value: Any
-    only_pass: str | None = None
+    scope: Scope
+    value: Setting
+    only_pass: str | None  # the prefix of the one pass that makes the mistake; None for all passes
+
+
+class Outcome(NamedTuple):
+    """How the failing tensor compares in a trial."""
+
+    trial: Trial
+    error: float = math.inf
+    residual: Tensor | None = None  # None if the trial gave no tensor to compare
 
 
 class _Reached(Exception):
     """Ends a trial at the failing tensor."""
 
 
-@contextmanager
-def planted(
-    run: Run, mistake: Mistake, paths: Sequence[str] | None = None, value: Any = None, only_pass: str | None = None
-) -> Iterator[None]:
-    """Inside the block, the modules at `paths`, or all that it applies to, make the mistake."""
-    modules = callable_modules(run.root)
-    rope = next((module for module in modules.values() if isinstance(module, Rope)), None)
-
-    def call(site: Site, *arguments: Any) -> Any:
-        active = only_pass in (None, run.prefix) and (run.prefix.startswith("step.") or not mistake.in_steps)
-        return mistake.wrong(site, *arguments) if active else site.right(*arguments)
-
-    with ExitStack() as stack:
-        for module in (modules[path] for path in paths or modules if isinstance(modules[path], mistake.kinds)):
-            site = Site(module, getattr(module, mistake.method), value, rope)
-            stack.enter_context(overriding(module, mistake.method, partial(call, site)))
-        yield
+def best_cause(explanations: Sequence[Explanation], failure: Line) -> str | None:
+    """The first that is within the limit, explains most of the failure, and is near the best, as a sentence."""
+    least = min((explanation.error for explanation in explanations), default=0)
+    explains_most = (failure["error"] or 0) / 4
+    near_the_best = 4 * least + 1e-14
+    bound = min(failure["limit"], explains_most, near_the_best)
+    return next((f"This matches {cause}." for cause, error in explanations if error <= bound), None)
 
 
-def sentence(cause: str) -> str:
-    return f"This matches {cause}."
+def layout_causes(key: str, given: Tensor, exact: Tensor, head_dim: int | None) -> list[Explanation]:
+    """The explanations that need no model. The shape of `given` must fit."""
+    found = overlap(key, given, exact.shape)
+    assert found is not None
+    theirs = found.values.double()
+    ours = exact[found.region].to("cpu", torch.float64)
+    guesses = rearrangements(key, theirs, ours, head_dim)
+    return [Explanation(guess.cause, error_of(key, theirs, guess.values)) for guess in guesses]
 
 
-def best_cause(found: list[tuple[float, str]], failure: Line) -> str | None:
-    """The first of (error, cause) that is within the limit, explains most of the failure, and is near the best."""
-    bound = min(
-        failure["limit"], (failure["error"] or 0) / 4, 4 * min((error for error, _ in found), default=0) + 1e-14
-    )
-    return next((sentence(cause) for error, cause in found if error <= bound), None)
+def _lies_in(path: str, parent: str) -> bool:
+    return path == parent or path.startswith(f"{parent}.")
 
 
-def layout_causes(key: str, given: Tensor, exact: Tensor, head_dim: int | None) -> list[tuple[float, str]]:
-    values, region = overlap(key, given, exact.shape)  # type: ignore[misc]
-    values, exact = values.double(), exact[region].to("cpu", torch.float64)
-    return [(error_of(key, values, made), cause) for cause, made in rearrangements(key, values, exact, head_dim)]
+def _scopes(paths: Sequence[str], grouping: Grouping) -> list[Scope]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[grouping(path)].append(path)
+    return [tuple(group) for group in groups.values()]
 
 
 class Diagnosis:
     def __init__(self, replay: Replay, failure: Line) -> None:
-        self.replay, self.failure, self.key = replay, failure, failure["name"]
-        self.prefix, path = split_key(self.key)
-        self.modules = callable_modules(replay.run.root)
-        # Suspected: the failing block, and all that ran since the last tensor that the candidate has before it.
-        earlier = [
-            split_key(key)[1]
-            for key in replay.order[: replay.order.index(self.key) + 1]
-            if split_key(key)[0] == self.prefix
-        ]
-        home = self.block_of(path) or ("head" if path.startswith("head") else path)
-        known = [
-            i
-            for i, done in enumerate(earlier)
-            if self.prefix + done in replay.tensors and not f"{done}.".startswith(f"{home}.")
-        ]
-        ran = earlier[max(known, default=-1) + 1 :]
-        self.blocks = {self.block_of(done) for done in ran} - {""}
+        self.replay = replay
+        self.run = replay.run
+        self.failure = failure
+        self.key = failure["name"]
+        self.prefix, self.path = split_key(self.key)
+        self.modules = callable_modules(self.run.root)
+        self.budget = BLOCK_BUDGET
+        unchecked = self._unchecked_paths()
+        self.suspected_blocks = {self._block_of(path) for path in unchecked} - {""}
         self.suspects = [
-            name
-            for name in self.modules
-            if self.block_of(name) in self.blocks or any(f"{done}.".startswith(f"{name}.") for done in ran)
+            path
+            for path in self.modules
+            if self._block_of(path) in self.suspected_blocks or any(_lies_in(inner, path) for inner in unchecked)
         ]
-        self.budget = BUDGET
-
-    def block_of(self, path: str) -> str:
-        """The path of the block that a module lies in, if any."""
-        return next((block for block in self.replay.run.blocks if f"{path}.".startswith(f"{block}.")), "")
 
     def cause(self) -> str:
-        rope = next((module for module in self.modules.values() if isinstance(module, Rope)), None)
-        by_layout = layout_causes(
-            self.key, self.replay.tensors[self.key], self.replay.exact[self.key], rope.head_dim if rope else None
-        )
-        with self.replay.exactly(), self._skipping():
-            for tier in range(4):
-                found = []
-                starts: dict[
-                    Trial, tuple[float, Trial]
-                ] = {}  # the best value so far, for each fitted mistake and place
-                for trial in self._trials(tier):
-                    error, _ = self._try(trial)
-                    found.append((error, self._describe(trial)))
-                    if trial.mistake.fitted and error < starts.get(place := trial._replace(value=None), (math.inf,))[0]:
-                        starts[place] = error, trial
-                found += by_layout
-                if not best_cause(found, self.failure):
-                    found += [self._fit(trial) for _, trial in starts.values()]
-                if cause := best_cause(found, self.failure):
+        head_dim = self.run.rope.head_dim if self.run.rope else None
+        by_layout = layout_causes(self.key, self.replay.tensors[self.key], self.replay.exact[self.key], head_dim)
+        # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
+        groupings: list[Grouping] = [
+            lambda path: "",  # everywhere
+            lambda path: re.sub(r"\d+", "", path),  # in one role of every block
+            self._block_of,  # in one block
+            lambda path: path,  # in one module
+        ]
+        with self.replay.exactly(), self._skipping_other_blocks():
+            for tier, grouping in enumerate(groupings):
+                cause = self._search(self._trials(grouping, groupings[:tier]), by_layout)
+                if cause:
                     return cause
-        if self.budget <= 0 or len(self.blocks) > 1:
+        if self.budget <= 0 or len(self.suspected_blocks) > 1:
             return f"{NO_FIT} in the places tried; give more of the port's tensors to narrow the search."
         return f"{NO_FIT}; check this step's code, and that the port loads the same weights."
 
-    def _trials(self, tier: int) -> Iterator[Trial]:
-        """By tier, a mistake is made everywhere, in one role of every block, in one block, or in one module."""
-        for mistake in MISTAKES:
-            paths = tuple(
-                path
-                for path in self.suspects
-                if isinstance(self.modules[path], mistake.kinds) and re.search(mistake.paths, path)
-            )
-            if not paths or (mistake.in_steps and not self.prefix.startswith("step.")):
+    def _unchecked_paths(self) -> list[str]:
+        """All that ran in the failing pass since the candidate's last tensor from before the failing block or head."""
+        order = self.replay.order
+        home = self._block_of(self.path) or self._head_of(self.path) or self.path
+        unchecked: list[str] = []
+        for key in order[: order.index(self.key) + 1]:
+            prefix, path = split_key(key)
+            if prefix != self.prefix:
                 continue
-            groupings = (lambda path: "", lambda path: re.sub(r"\d+", "", path), self.block_of, lambda path: path)
-            scopes = [
-                {tuple(p for p in paths if group(p) == group(path)): None for path in paths} for group in groupings
-            ]
-            new = [scope for scope in scopes[tier] if not any(scope in earlier for earlier in scopes[:tier])]
-            passes = (None, self.prefix) if self.prefix.startswith("step.") and not mistake.in_steps else (None,)
-            yield from (Trial(mistake, *choice) for choice in product(new, mistake.values, passes))
+            if key in self.replay.tensors and not _lies_in(path, home):
+                unchecked.clear()
+            else:
+                unchecked.append(path)
+        return unchecked
 
-    def _describe(self, trial: Trial) -> str:
-        blocks = {self.block_of(path) for path in trial.paths}
-        place = trial.paths[0] if len(trial.paths) == 1 else min(blocks) if len(blocks) == 1 else ""
-        where = f" in {place}" if place and not self.key.startswith(self.prefix + place) else ""
-        return trial.mistake.cause.format(trial.value) + where + (", in the cached steps" if trial.only_pass else "")
+    def _block_of(self, path: str) -> str:
+        """The path of the block that a module lies in, or ""."""
+        return next((block for block in self.run.blocks if _lies_in(path, block)), "")
 
-    def _try(self, trial: Trial) -> tuple[float, Tensor | None]:
-        """The failing tensor's error and residual, with the mistake made."""
-        outputs: list[Tensor] = []
+    def _head_of(self, path: str) -> str:
+        return next((head for head in self.run.heads if _lies_in(path, head)), "")
+
+    def _trials(self, grouping: Grouping, tried: Sequence[Grouping]) -> Iterator[Trial]:
+        """Each mistake with each of its values, in each scope that the groupings already `tried` did not give."""
+        is_step = STEPS.number(self.prefix) is not None
+        for mistake in MISTAKES:
+            if mistake.in_steps and not is_step:
+                continue
+            paths = [path for path in self.suspects if mistake.applies_to(self.run, path, self.modules[path])]
+            old_scopes = {scope for earlier in tried for scope in _scopes(paths, earlier)}
+            new_scopes = [scope for scope in _scopes(paths, grouping) if scope not in old_scopes]
+            # A port may have other code for its cached steps than for the prompt.
+            passes = (None, self.prefix) if is_step and not mistake.in_steps else (None,)
+            for scope, value, only_pass in product(new_scopes, mistake.values, passes):
+                yield Trial(mistake, scope, value, only_pass)
+
+    def _search(self, trials: Iterator[Trial], by_layout: list[Explanation]) -> str | None:
+        """Tries the listed values first. Only if none of them explains the failure are other values fitted."""
+        explanations = []
+        starts: dict[Trial, Outcome] = {}  # the best value so far, for each fitted mistake in each place
+        for trial in trials:
+            outcome = self._try(trial)
+            explanations.append(self._explain(outcome))
+            place = trial._replace(value=None)
+            least_error = starts[place].error if place in starts else math.inf
+            if trial.mistake.fitted and outcome.error < least_error:
+                starts[place] = Outcome(trial, outcome.error)
+        explanations += by_layout
+        if not best_cause(explanations, self.failure):
+            explanations += [self._explain(self._fit(start.trial)) for start in starts.values()]
+        return best_cause(explanations, self.failure)
+
+    def _explain(self, outcome: Outcome) -> Explanation:
+        trial = outcome.trial
+        cause = trial.mistake.cause.format(trial.value)
+        place = self._place_of(trial.scope)
+        if place and not self.path.startswith(place):
+            cause += f" in {place}"
+        if trial.only_pass:
+            cause += ", in the cached steps"
+        return Explanation(cause, outcome.error)
+
+    def _place_of(self, scope: Scope) -> str:
+        """The one module or the one block that a scope lies in, or ""."""
+        if len(scope) == 1:
+            return scope[0]
+        blocks = {self._block_of(path) for path in scope}
+        return blocks.pop() if len(blocks) == 1 else ""
+
+    def _try(self, trial: Trial) -> Outcome:
+        if self.budget <= 0:
+            return Outcome(trial)
+        self.budget -= max(1, len(self.suspected_blocks))
+        output = self._failing_output(trial)
+        if output is None:
+            return Outcome(trial)
+        found = overlap(self.key, self.replay.tensors[self.key], output.shape)
+        if found is None:
+            return Outcome(trial)
+        theirs = found.values.double()
+        ours = output[found.region].cpu()
+        return Outcome(trial, error_of(self.key, theirs, ours), (ours - theirs).flatten())
+
+    def _failing_output(self, trial: Trial) -> Tensor | None:
+        """Our own output at the failing key, with the mistake made."""
+        reached = None
 
         def stop(key: str, output: Tensor, forced: Tensor) -> None:
+            nonlocal reached
             if key == self.key:
-                outputs.append(output)
+                reached = output
                 raise _Reached
 
-        if self.budget > 0:
-            self.budget -= max(1, len(self.blocks))
-            with planted(self.replay.run, *trial), suppress(_Reached):
-                self.replay.trace(stop, whole=True)
-        if not outputs or not (found := overlap(self.key, self.replay.tensors[self.key], outputs[0].shape)):
-            return math.inf, None
-        values, made = found[0].double(), outputs[0][found[1]].cpu()
-        return error_of(self.key, values, made), (made - values).flatten()
+        with planted(self.run, trial.mistake, trial.scope, trial.value, trial.only_pass), suppress(_Reached):
+            self.replay.trace(stop)
+        return reached
 
-    def _fit(self, trial: Trial) -> tuple[float, str]:
-        """The secant method, on the value or its logarithm, for as long as the error falls fast."""
-        previous = trial._replace(value=trial.value * 1.02)
-        (error, residual), (_, other) = self._try(trial), self._try(previous)
-        for _ in range(12):
-            if residual is None or other is None or residual.shape != other.shape or trial.value == previous.value:
+    def _fit(self, start: Trial) -> Outcome:
+        """The secant method, for as long as the error falls fast."""
+        best = self._try(start)
+        previous = self._try(_scaled(start, FIT_FIRST_STEP))
+        for _ in range(FIT_STEPS):
+            shift = _secant_shift(best, previous)
+            if shift is None:
                 break
-            slope = (residual - other) / math.log(trial.value / previous.value)
-            shift = float((-(slope @ residual) / (slope @ slope)).nan_to_num().clamp(-2, 2))
-            steps = [trial._replace(value=trial.value * factor) for factor in (math.exp(shift), max(1 + shift, 0.01))]
-            better, (new_error, new_residual) = min(
-                ((step, self._try(step)) for step in steps), key=lambda pair: pair[1][0]
-            )
-            if not new_error < 0.7 * error:
+            # The residual may be linear in the value's logarithm or in the value itself, so both steps are tried.
+            factors = (math.exp(shift), max(1 + shift, 0.01))
+            steps = [self._try(_scaled(best.trial, factor)) for factor in factors]
+            step = min(steps, key=lambda outcome: outcome.error)
+            if not step.error < FIT_PROGRESS * best.error:
                 break
-            previous, other, trial, error, residual = trial, residual, better, new_error, new_residual
-        return error, self._describe(trial)
+            previous = best
+            best = step
+        return best
 
     @contextmanager
-    def _skipping(self) -> Iterator[None]:
-        """Blocks that are not suspected give their recorded output without running."""
+    def _skipping_other_blocks(self) -> Iterator[None]:
+        """Inside the block, the blocks that are not suspected give their recorded output without running."""
 
-        def recorded(path: str, x: Tensor, *arguments: Any) -> Tensor:
-            output = self.replay.block_outputs[self.replay.run.prefix + path][None]
-            return torch.cat((output, x[:, output.shape[1] :]), 1)  # a mistake may have added a frame
+        def recorded(path: str, x: Tensor, *arguments: object) -> Tensor:
+            output = self.replay.block_outputs[self.run.prefix + path][None]
+            added_frames = x[:, output.shape[1] :]  # A mistake may have added one.
+            return torch.cat((output, added_frames), 1)
 
         with ExitStack() as stack:
-            for path in self.replay.run.blocks.keys() - self.blocks:
+            for path in self.run.blocks.keys() - self.suspected_blocks:
                 stack.enter_context(overriding(self.modules[path], "forward", partial(recorded, path)))
             yield
+
+
+def _number(trial: Trial) -> float:
+    assert isinstance(trial.value, int | float)
+    return trial.value
+
+
+def _scaled(trial: Trial, factor: float) -> Trial:
+    return trial._replace(value=_number(trial) * factor)
+
+
+def _secant_shift(best: Outcome, previous: Outcome) -> float | None:
+    """The change in the value's logarithm that leaves the least residual, on the line through two outcomes."""
+    if best.residual is None or previous.residual is None or best.residual.shape != previous.residual.shape:
+        return None
+    if best.trial.value == previous.trial.value:
+        return None
+    distance = math.log(_number(best.trial) / _number(previous.trial))
+    slope = (best.residual - previous.residual) / distance
+    shift = -(slope @ best.residual) / (slope @ slope)
+    return float(shift.nan_to_num().clamp(-2, 2))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -15,31 +15,48 @@ from torch import Tensor
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import file_digests
 from refzoo.loaders.containers.user_paths import user_path
-from refzoo.loaders.dtypes import DType, parse_dtype
-from refzoo.loaders.memory import free_memory, human_size
+from refzoo.loaders.dtypes import DType, dtype_name, parse_dtype
+from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
 from ..arguments import require_count
 from ..hooks import Patterns, callable_modules, select
-from ..model import Model
+from ..loading import Device
+from ..model import AnyModel
 from ..records import read_document
+from ..speech.audio import Audio
 from ..terminal import inert_line
-from .arithmetic import ARITHMETICS, Arithmetic, computing, ggml_product
+from ..text.language import Chat, Prompt
+from .arithmetic import ARITHMETICS, FLOAT32, Arithmetic, computing, ggml_product
+from .golden_metadata import GOLDEN_DTYPES
+from .inputs import Given
 from .measures import error_of
-from .runs import RUNS, SAMPLES, Run, split_key
+from .runs import Run, split_key
 from .stored_golden import GOLDEN, reference_model
+from .tasks import RUNS
 
 LARGE = 500 * 10**6  # bytes
 PACKAGES = ("refzoo", "torch", "gguf", "tokenizers")
 
 
+class GoldenLoadOptions(TypedDict, total=False):
+    """The `LoadOptions` without `dtype`, which `golden` takes for the dtype that it computes in."""
+
+    device: Device
+    packed: bool
+    fused: bool | None
+    tokenizer: Source | Tokenizer | None
+    revision: str | None
+
+
 def golden(
-    model: Model | Source,
+    model: AnyModel | Source,
     output: Source,
     *,
-    prompt: Any = None,
+    prompt: Prompt | Chat | None = None,
     request: Mapping[str, Any] | Source | None = None,
-    audio: Any = None,
+    audio: Audio | None = None,
     steps: int = 4,
     patterns: Patterns | None = None,
     dtype: DType = torch.float32,
@@ -47,25 +64,32 @@ def golden(
     language: str = "en",
     punctuation: bool = True,
     dither: bool = True,
-    **load_options: Any,
+    **load_options: Unpack[GoldenLoadOptions],
 ) -> Path:
     """Writes every module's output, or those that match `patterns`, for one prompt, request or clip."""
     path = user_path(output)
     GOLDEN.require_replaceable(path)
     dtype = parse_dtype(dtype)
-    require(dtype in (torch.float32, torch.float64), f"a golden is computed in float32 or float64, not {dtype}")
+    require(dtype in GOLDEN_DTYPES, f"a golden is computed in float32 or float64, not {dtype}")
     steps = require_count("steps", steps, least=0)
     if isinstance(request, str | os.PathLike):
         request = read_document(Path(request))
 
     loaded = reference_model(model, **load_options)
-    kind = RUNS[loaded.task]
-    inputs = {"prompt": prompt, "request": request, "audio": audio}
-    given = [name for name, value in inputs.items() if value is not None]
-    cause = f"{loaded.name} is a {loaded.task} model, so it takes --{kind.argument}, and no other input"
-    require(given == [kind.argument], cause)
-    options = {"language": language, "punctuation": bool(punctuation), "dither": bool(dither)}
-    run = kind.start(loaded, inputs[kind.argument], steps=steps, chat=chat, **options)
+    run_class = RUNS[loaded.task]
+    given = Given(
+        prompt=prompt,
+        request=request,
+        audio=audio,
+        steps=steps,
+        chat=chat,
+        language=language,
+        punctuation=bool(punctuation),
+        dither=bool(dither),
+    )
+    cause = f"{loaded.name} is a {loaded.task} model, so it takes --{run_class.argument}, and no other input"
+    require(given.arguments() == [run_class.argument], cause)
+    run = run_class.start(loaded, given)
 
     tensors = _record(run, dtype, patterns)
     size = sum(tensor.nbytes for tensor in tensors.values())
@@ -75,15 +99,13 @@ def golden(
     about = {
         "task": loaded.task,
         "model": _describe(loaded),
-        "dtype": str(dtype).removeprefix("torch."),
-        "inputs": run.inputs,
+        "dtype": dtype_name(dtype),
+        "inputs": run.inputs.as_json(),
         "order": list(tensors),
         "noise": noise,
         "versions": {package: version(package) for package in PACKAGES},
     }
-    if run.samples is not None:
-        tensors[SAMPLES] = run.samples
-    GOLDEN.write(path, tensors, about)
+    GOLDEN.write(path, tensors | run.inputs.tensors(), about)
     return path
 
 
@@ -99,7 +121,7 @@ def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str
         if path in wanted:
             room -= output.nbytes
             advice = "select fewer with patterns (--only), or shorten the input"
-            require(room > 0, f"the tensors do not fit in memory; {advice}")
+            require(room > 0, f"the tensors do not fit in memory; {advice}; {OVERRIDE_ADVICE}")
             tensors[key] = output.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     with computing(run.root, dtype):
@@ -118,7 +140,7 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
             errors[key] = float(f"{error:.2g}") if math.isfinite(error) else None
 
     # A float32 golden would not differ from itself, so its own rounding is measured against float64.
-    is_recorded_one = arithmetic.name == "float32" and recorded == torch.float32
+    is_recorded_one = arithmetic is FLOAT32 and recorded == torch.float32
     dtype = torch.float64 if is_recorded_one else arithmetic.dtype
     product = ggml_product(run.model.stored) if arithmetic.ggml else None
     with computing(run.root, dtype, product, arithmetic.half_attention):
@@ -126,7 +148,7 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
     return [errors[key] for key in tensors]
 
 
-def _describe(model: Model) -> dict[str, object]:
+def _describe(model: AnyModel) -> dict[str, object]:
     """A weight file that has changed since the model was loaded gets no hash, since it is not the one that ran."""
     digests = file_digests(model.stored.values())
     files = {path.name: digest for path, digest in digests.items()}

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .key_traits import Trait, has_trait
+
 # With fewer than these, a fitted cause would match anything.
 LEAST_POSITIONS = 3
 LEAST_FRAMES = 4
@@ -20,11 +22,11 @@ class Guess(NamedTuple):
 
 def rearrangements(key: str, given: Tensor, exact: Tensor, head_dim: int | None) -> Iterator[Guess]:
     """The likelier causes come first. Both tensors have one shape, and are float64."""
-    is_norm = "norm" in key.rpartition(".")[2]
+    is_norm = has_trait(key, Trait.NORM)
     yield from _other_layouts(exact, head_dim)
     yield Guess("log-probabilities, in place of logits", exact.log_softmax(-1))
     yield _scaled(given, exact, is_norm)
-    if key.endswith(".conv.norm") and exact.shape[1] >= LEAST_FRAMES:
+    if has_trait(key, Trait.BATCH_NORM) and exact.shape[1] >= LEAST_FRAMES:
         yield _other_statistics(given, exact)
     elif exact.ndim > 1 and len(exact) >= LEAST_POSITIONS:
         if is_norm:

@@ -1,8 +1,7 @@
 """Runs a GGUF in llama.cpp, through llama-cpp-python, and reads its graph's tensors under our names."""
 
 import ctypes
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,41 +11,32 @@ from torch import Tensor
 
 from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.dialects.tables import ReorderedRows
-from refzoo.loaders.registry import read_checkpoint
-from refzoo.models import Decision2Config
-from refzoo.ops.errors import RefzooError, require
+from refzoo.loaders.registry import architecture_of, read_checkpoint
+from refzoo.ops.errors import blame, require
 
 from ..extras import require_extra
+from .inputs import Pass
+from .tasks import RUNS
 
-GLOBAL = {
-    "embd": "model.embed_tokens",
-    "result_norm": "model.norm",
-    "result_output": "lm_head",
-    "decision_scores": "head",
-}
-# By a node's name, or by its name and operation, since names repeat. Of two matches the later wins, as a bias's does.
-LAYER = {
-    "attn_norm": ".input_layernorm",
-    **{f"{part}cur {op}": f".self_attn.{part.lower()}_proj" for part in "QKV" for op in ("MUL_MAT", "ADD")},
-    **{f"{part}cur_normed": f".self_attn.{part.lower()}_norm" for part in "QK"},
-    **{f"{part}cur ROPE": f".self_attn.{part.lower()}_rope" for part in "QK"},
-    "kq_soft_max": ".self_attn.attend.probs",
-    "kqv_out": ".self_attn.attend",
-    "attn_out": ".self_attn.o_proj",
-    "ffn_inp": ".attn_residual",
-    "ffn_norm": ".post_attention_layernorm",
-    **{f"ffn_{part}{bias}": f".mlp.{part}_proj" for part in ("gate", "up") for bias in ("", "_b")},
-    "ffn_swiglu": ".mlp.gated",
-    "ffn_out": ".mlp.down_proj",
-    "l_out": "",
-}
-SET_DECISION_ORDER = "_Z34llama_batch_ext_set_decision_orderP15llama_batch_exti20llama_decision_order"  # unbound, C++
-QUESTION, OPTION = 2, 4
+# llama-cpp-python does not bind this C++ function, so it is called by its mangled name.
+SET_DECISION_ORDER = "_Z34llama_batch_ext_set_decision_orderP15llama_batch_exti20llama_decision_order"
+QUESTION_ORDER = 2
+OPTION_ORDER = 4
 GGML_F32 = 0
+GGML_LOG_ERROR = 4
+LEAST_CONTEXT = 32
 
 
 class _Node(ctypes.Structure):
     """The start of `struct ggml_tensor`, in the pinned version."""
+
+    def values(self) -> Tensor:
+        """A copy of the first three axes of a float32 node, outermost first."""
+        shape = self.ne[2::-1]
+        strides = [step // torch.float32.itemsize for step in self.nb[2::-1]]
+        count = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+        flat = torch.frombuffer((ctypes.c_float * count).from_address(self.data), dtype=torch.float32)
+        return flat.as_strided(shape, strides).clone()
 
 
 _Node._fields_ = [
@@ -66,17 +56,25 @@ _Node._fields_ = [
 
 
 class LlamaCpp:
-    """One context on the CPU, with a float32 cache and no flash attention, which keeps its rounding smallest."""
+    """One context on the CPU, with a float32 cache and no flash attention, which keeps its rounding smallest.
+
+    Each `Any` here is a ctypes value.
+    """
 
     def __init__(self, path: Path, capacity: int, wanted: Collection[str]) -> None:
         require_extra("llama", "running a GGUF in llama.cpp")
         from llama_cpp import llama_cpp
 
-        self.api, self.path, self.capacity, self.wanted = llama_cpp, path, capacity, wanted
+        self.api = llama_cpp
         self.api._lib.ggml_op_name.restype = ctypes.c_char_p
+        self.path = path
+        self.capacity = capacity
+        self.wanted = wanted  # module paths
         checkpoint = read_checkpoint(open_source(path))
-        self.row = checkpoint.weights().row
-        self.is_decision = isinstance(checkpoint.config, Decision2Config)
+        self.row_of = checkpoint.weights().row
+        self.task = architecture_of(checkpoint.config).task
+        with blame(path):
+            self.graph = RUNS[self.task].llama_graph(checkpoint.config)
         self._seen: dict[str, Tensor] = {}
         self._errors: list[str] = []
 
@@ -84,110 +82,110 @@ class LlamaCpp:
     def running(self) -> Iterator[None]:
         from llama_cpp import _logger
 
-        api, with_error = self.api, 4  # ggml's log level
-
-        def log(level: int, text: bytes, _: Any) -> None:
-            self._errors += [text.decode(errors="replace").strip()] * (level == with_error)
-
-        callbacks = api.llama_log_callback(log), api.ggml_backend_sched_eval_callback(self._on_node)
+        api = self.api
+        # llama.cpp holds only the addresses of these two, so they must live as long as the block.
+        on_log = api.llama_log_callback(self._on_log)
+        on_node = api.ggml_backend_sched_eval_callback(self._on_node)
         with ExitStack() as stack:
-            api.llama_log_set(callbacks[0], None)
+            api.llama_log_set(on_log, None)
             stack.callback(api.llama_log_set, _logger.llama_log_callback, None)
             api.llama_backend_init()
             loading = api.llama_model_default_params()
             loading.n_gpu_layers = 0
-            model = self._check(api.llama_model_load_from_file(bytes(self.path), loading))
+            model = api.llama_model_load_from_file(bytes(self.path), loading)
+            self._require(model)
             stack.callback(api.llama_model_free, model)
-            options = api.llama_context_default_params()
-            options.n_ctx = options.n_batch = options.n_ubatch = max(self.capacity, 32)
-            options.n_threads = options.n_threads_batch = torch.get_num_threads()
-            options.type_k = options.type_v = GGML_F32
-            options.flash_attn_type, options.pooling_type = (
-                api.LLAMA_FLASH_ATTN_TYPE_DISABLED,
-                api.LLAMA_POOLING_TYPE_NONE,
-            )
-            options.embeddings, options.op_offload, options.cb_eval = self.is_decision, False, callbacks[1]
-            self.context = self._check(api.llama_init_from_model(model, options))
+            self.context = api.llama_init_from_model(model, self._context_options(on_node))
+            self._require(self.context)
             stack.callback(api.llama_free, self.context)
             yield
 
+    def _context_options(self, on_node: Any) -> Any:
+        options = self.api.llama_context_default_params()
+        options.n_ctx = options.n_batch = options.n_ubatch = max(self.capacity, LEAST_CONTEXT)
+        options.n_threads = options.n_threads_batch = torch.get_num_threads()
+        options.type_k = options.type_v = GGML_F32
+        options.flash_attn_type = self.api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        options.pooling_type = self.api.LLAMA_POOLING_TYPE_NONE
+        options.embeddings = self.graph.gives_embeddings
+        options.op_offload = False
+        options.cb_eval = on_node
+        return options
+
     def forward(self, ids: Sequence[int], start: int = 0, option_rows: Sequence[int] = ()) -> dict[str, Tensor]:
         """Runs `ids` at the positions from `start`; a start of 0 empties the cache. Gives tensors by module path."""
-        api, self._seen = self.api, {}
-        if not start:
+        api = self.api
+        self._seen = {}
+        if start == 0:
             api.llama_memory_clear(api.llama_get_memory(self.context), True)
         batch = api.llama_batch_ext_init(self.context)
         try:
-            for index, token in enumerate(ids):
-                self._check(api.llama_batch_ext_add_token(batch, 0, token) == index)
-                api.llama_batch_ext_set_pos(batch, index, ctypes.pointer(api.llama_pos(start + index)))
-                (api.llama_batch_ext_set_output_embd if self.is_decision else api.llama_batch_ext_set_output_logits)(
-                    batch, index, True
-                )
-            for index, order in (
-                {**dict.fromkeys(option_rows, OPTION), len(ids) - 1: QUESTION}.items() if option_rows else ()
-            ):
-                getattr(api._lib, SET_DECISION_ORDER)(ctypes.c_void_p(batch), index, order)
-            self._check(api.llama_process(self.context, api.LLAMA_PROCESS_TYPE_DECODE, batch) == 0)
+            self._add_tokens(batch, ids, start)
+            if option_rows:
+                self._mark_options(batch, option_rows, query_row=len(ids) - 1)
+            self._require(api.llama_process(self.context, api.LLAMA_PROCESS_TYPE_DECODE, batch) == 0)
         finally:
             api.llama_batch_ext_free(batch)
         return {path: self._in_our_layout(path, values) for path, values in self._seen.items()}
 
-    def _check(self, result: Any) -> Any:
-        require(result, f"{self.path}: llama.cpp could not run it ({'; '.join(self._errors[:2])})")
-        return result
+    def _add_tokens(self, batch: Any, ids: Sequence[int], start: int) -> None:
+        api = self.api
+        for index, token in enumerate(ids):
+            self._require(api.llama_batch_ext_add_token(batch, 0, token) == index)
+            api.llama_batch_ext_set_pos(batch, index, ctypes.pointer(api.llama_pos(start + index)))
+            if self.graph.gives_embeddings:
+                api.llama_batch_ext_set_output_embd(batch, index, True)
+            else:
+                api.llama_batch_ext_set_output_logits(batch, index, True)
 
-    def _path(self, node: Any) -> str | None:
-        name, _, layer = node.name.decode().rpartition("-")
-        # Qwen3's output projection has no name, but its weight has.
-        if node.src[0] and (
-            weight := re.fullmatch(r"blk\.(\d+)\.attn_output\.weight", node.src[0].contents.name.decode())
-        ):
-            name, layer = "attn_out", weight[1]
-        if not name or not layer.isdigit():
-            return GLOBAL.get(node.name.decode())
-        found = LAYER.get(name, LAYER.get(f"{name} {self.api._lib.ggml_op_name(node.op).decode()}"))
-        return None if found is None else f"model.layers.{layer}{found}"
+    def _mark_options(self, batch: Any, option_rows: Sequence[int], query_row: int) -> None:
+        set_order = self.api._lib[SET_DECISION_ORDER]
+        for row in option_rows:
+            set_order(ctypes.c_void_p(batch), row, OPTION_ORDER)
+        set_order(ctypes.c_void_p(batch), query_row, QUESTION_ORDER)
 
-    def _on_node(self, address: int, asking: bool, _: Any) -> bool:
+    def _require(self, succeeded: object) -> None:
+        require(succeeded, f"{self.path}: llama.cpp could not run it ({'; '.join(self._errors[:2])})")
+
+    def _on_log(self, level: int, text: bytes, user_data: object) -> None:
+        if level == GGML_LOG_ERROR:
+            self._errors.append(text.decode(errors="replace").strip())
+
+    def _on_node(self, address: int, asking: bool, user_data: object) -> bool:
+        """llama.cpp first asks whether a node is wanted. It then shows the computed node, and goes on if told to."""
         node = _Node.from_address(address)
-        path = self._path(node)
-        if path not in self.wanted or node.type != GGML_F32:
-            return not asking
-        if not asking:
-            shape, strides = node.ne[2::-1], [step // 4 for step in node.nb[2::-1]]
-            count = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
-            flat = torch.frombuffer((ctypes.c_float * count).from_address(node.data), dtype=torch.float32)
-            self._seen[str(path)] = flat.as_strided(shape, strides).clone()
+        path = self._wanted_path(node)
+        if asking:
+            return path is not None
+        if path is not None:
+            self._seen[path] = node.values()
         return True
 
+    def _wanted_path(self, node: _Node) -> str | None:
+        operation = self.api._lib.ggml_op_name(node.op).decode()
+        operand = node.src[0].contents.name.decode() if node.src[0] else ""
+        path = self.graph.path_of(node.name.decode(), operation, operand)
+        return path if path in self.wanted and node.type == GGML_F32 else None
+
     def _in_our_layout(self, path: str, values: Tensor) -> Tensor:
-        if path.endswith(("q_proj", "k_proj", "q_rope", "k_rope")):
-            # Where the file reorders a projection's rows, llama.cpp's channels are in that order too.
-            transform = self.row(path.replace("_rope", "_proj") + ".weight").transform
+        weight = self.graph.weight_followed(path)
+        if weight is not None:
+            transform = self.row_of(weight).transform
             if isinstance(transform, ReorderedRows):
                 values = values[..., transform.order(values.shape[-1])]
-        return values if re.search(r"([qk]_(norm|rope)|probs)$", path) else values[0]
+        return values if self.graph.has_heads(path) else values[0]
 
 
-def run_live(path: Path, task: str, inputs: dict[str, Any], wanted: Collection[str]) -> dict[str, Tensor]:
-    """llama.cpp's tensors for a golden's inputs, under the golden's keys."""
-    if task == "speech":
-        raise RefzooError(f"{path}: llama.cpp cannot run a speech model; compare a transcribe.cpp dump folder instead")
-    passes: dict[str, tuple[list[int], int, list[int]]]
-    if task == "decision":
-        passes = {
-            f"question.{n}." if n else "": (row["ids"], 0, row["option_rows"])
-            for n, row in enumerate(inputs["questions"])
-        }
-    else:
-        prompt = inputs["prompt_ids"]
-        passes = {"": (prompt, 0, [])} | {
-            f"step.{n}.": ([inputs["token_ids"][n]], len(prompt) + n, []) for n in range(inputs["steps"])
-        }
-    llama = LlamaCpp(path, max(len(ids) + start for ids, start, _ in passes.values()), wanted)
-    require(llama.is_decision == (task == "decision"), f"{path}: this is not a {task} model, as the golden's is")
+def run_live(path: Path, task: str, passes: Mapping[str, Pass], wanted: Collection[str]) -> dict[str, Tensor]:
+    """llama.cpp's tensors for a golden's passes, under the golden's keys."""
+    refusal = RUNS[task].llama_refusal
+    require(not refusal, f"{path}: {refusal}")
+    capacity = max(one.start + len(one.ids) for one in passes.values())
+    llama = LlamaCpp(path, capacity, wanted)
+    require(llama.task == task, f"{path}: this is not a {task} model, as the golden's is")
+    tensors = {}
     with llama.running():
-        return {
-            prefix + name: values for prefix, given in passes.items() for name, values in llama.forward(*given).items()
-        }
+        for prefix, one in passes.items():
+            for module_path, values in llama.forward(one.ids, one.start, one.option_rows).items():
+                tensors[prefix + module_path] = values
+    return tensors

@@ -1,6 +1,7 @@
 """The logits that llama.cpp's tools save: `llama-results`, both ways, and `llama-debug --save-logits`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,44 +13,48 @@ from refzoo.loaders.containers.sources import Gguf, open_source
 from refzoo.loaders.containers.user_paths import require_replaceable
 from refzoo.ops.errors import RefzooError, require
 
-from .stored_golden import Golden
+if TYPE_CHECKING:
+    from .stored_golden import Golden
 
+LOGITS_PATH = "lm_head"
 RESULTS_TENSORS = {"tokens", "logits"}
 
 
-def _prompt_ids(golden: Golden) -> list[int]:
-    if golden.about.decoding is None:
-        raise RefzooError("llama.cpp's saved logits cannot be compared with a decision golden; compare the GGUF itself")
-    return golden.about.decoding.prompt_ids
+def _prompt_ids(golden: "Golden") -> list[int]:
+    decoding = golden.about.inputs.decoding
+    if decoding is None:
+        cause = f"llama.cpp's saved logits cannot be compared with a {golden.about.task} golden"
+        raise RefzooError(f"{cause}; compare the GGUF itself")
+    return decoding.prompt_ids
 
 
-def _check_tokens(tokens: list[int], golden: Golden) -> None:
+def _check_tokens(tokens: list[int], golden: "Golden") -> None:
     ours = _prompt_ids(golden)
     cause = f"llama.cpp ran the tokens {tokens}, and the golden's are {ours}"
     advice = "give it the same prompt, or compare the GGUF itself, which runs on the golden's tokens"
     require(tokens == ours, f"{cause}; {advice}")
 
 
-def read_results(file: Gguf, golden: Golden) -> dict[str, Tensor]:
+def read_results(file: Gguf, golden: "Golden") -> dict[str, Tensor]:
     tokens = file.stored["tokens"].read().flatten().tolist()
     _check_tokens(tokens, golden)
     logits = file.stored["logits"].read()
     require(logits.numel() % len(tokens) == 0, "its logits are not a whole row for each token")
     # The data is token-major, whatever the declared shape says.
-    return {"lm_head": logits.view(len(tokens), logits.numel() // len(tokens))}
+    return {LOGITS_PATH: logits.view(len(tokens), logits.numel() // len(tokens))}
 
 
-def read_last_logits(path: Path, golden: Golden) -> dict[str, Tensor]:
+def read_last_logits(path: Path, golden: "Golden") -> dict[str, Tensor]:
     tokens = path.with_name(f"{path.stem}-tokens.bin")
     if tokens.exists():
         _check_tokens(np.fromfile(tokens, "<i4").tolist(), golden)
-    return {"lm_head": torch.from_numpy(np.fromfile(path, "<f4"))}
+    return {LOGITS_PATH: torch.from_numpy(np.fromfile(path, "<f4"))}
 
 
-def write_results(golden: Golden, path: Path, path_model: str) -> None:
-    require("lm_head" in golden.stored, f"{golden.path}: it has no lm_head")
+def write_results(golden: "Golden", path: Path, path_model: str) -> None:
+    require(LOGITS_PATH in golden.stored, f"{golden.path}: it has no {LOGITS_PATH}")
     require_replaceable(path, "a file of llama-results", _is_results)
-    logits = golden["lm_head"]
+    logits = golden[LOGITS_PATH]
     tokens = torch.tensor(_prompt_ids(golden), dtype=torch.int32)
     tensors = {"tokens": plain_entry(tokens, "I32"), "logits": plain_entry(logits.view(logits.shape[::-1]))}
     with replacing_file(path) as file:

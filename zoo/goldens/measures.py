@@ -1,6 +1,5 @@
 """How far a tensor is from the reference, and how far rounding allows it to be."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -8,9 +7,8 @@ import torch
 from torch import Tensor
 
 from .arithmetic import Arithmetic
+from .key_traits import Trait, has_trait
 
-_POSITIONS_SECOND = re.compile(r"\.probs$|\.conv\.|\.subsampling\.layers\.")  # Heads or channels come first.
-_ENCODER_LENGTH = re.compile(r"front_end|model\.encoder|decoder\.proj|encoder_attn\.([kv]_proj|attend\.probs)")
 WHOLE = slice(None)
 LAST_POSITION = slice(-1, None)
 BUT_LAST_POSITION = slice(-1)
@@ -42,7 +40,7 @@ def first_wrong(lines: Iterable[Line]) -> Line | None:
 
 def by_position(key: str, tensor: Tensor) -> Tensor:
     """[positions, channels], in float64."""
-    if _POSITIONS_SECOND.search(key) and tensor.ndim > 1:
+    if has_trait(key, Trait.POSITIONS_SECOND) and tensor.ndim > 1:
         tensor = tensor.movedim(1, 0)
     return torch.atleast_2d(tensor).flatten(1).to("cpu", torch.float64)
 
@@ -82,16 +80,16 @@ def overlap(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
         return Overlap(values.reshape(shape), WHOLE)
     while values.ndim > len(shape) and len(values) == 1:
         values = values[0]
-    positions_first = len(shape) > 1 and not _POSITIONS_SECOND.search(key)
+    positions_first = len(shape) > 1 and not has_trait(key, Trait.POSITIONS_SECOND)
     if positions_first and values.numel() == shape[1:].numel():
         return Overlap(values.reshape(1, *shape[1:]), LAST_POSITION)
     if values.ndim != len(shape):
         return None
     if _has_unused_slots(key, values, shape):
         return Overlap(values[..., : shape[-1]], WHOLE)
-    if key == "front_end" and values.shape == (shape[0] - 1, *shape[1:]):
-        return Overlap(values, BUT_LAST_POSITION)  # The last frame is padding.
-    if _ENCODER_LENGTH.search(key):
+    if has_trait(key, Trait.ENDS_IN_PADDING) and values.shape == (shape[0] - 1, *shape[1:]):
+        return Overlap(values, BUT_LAST_POSITION)
+    if has_trait(key, Trait.ENCODER_FRAMES):
         return _without_padding_frame(key, values, shape)
     return None
 
@@ -99,13 +97,12 @@ def overlap(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
 def _has_unused_slots(key: str, values: Tensor, shape: torch.Size) -> bool:
     """Whether these are attention weights over a longer cache, with nothing on the slots that we do not have."""
     is_wider = values.shape[:-1] == shape[:-1] and values.shape[-1] > shape[-1]
-    return key.endswith(".probs") and is_wider and not values[..., shape[-1] :].any()
+    return has_trait(key, Trait.PROBABILITIES) and is_wider and not values[..., shape[-1] :].any()
 
 
 def _without_padding_frame(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
     """A port may carry that frame through the encoder. It then has one more state, and one more offset at each end."""
-    holds_offsets = key.endswith(("encode_positions", "relative_k_proj"))
-    before = 1 if holds_offsets else 0
+    before = 1 if has_trait(key, Trait.FRAME_OFFSETS) else 0
     for axis, length in enumerate(shape):
         if values.shape[axis] == length:
             continue
@@ -116,11 +113,11 @@ def _without_padding_frame(key: str, values: Tensor, shape: torch.Size) -> Overl
 
 
 def _frame_axes(key: str) -> tuple[int, ...]:
-    if key.endswith("encoder_attn.attend.probs"):
+    if has_trait(key, Trait.FRAMES_AS_KEYS):
         return (2,)
-    if key.endswith(".probs"):
+    if has_trait(key, Trait.PROBABILITIES):
         return (1, 2)
-    return (1,) if _POSITIONS_SECOND.search(key) else (0,)
+    return (1,) if has_trait(key, Trait.POSITIONS_SECOND) else (0,)
 
 
 def verdict(key: str, given: Tensor, reference: Tensor, limit: float) -> Line:

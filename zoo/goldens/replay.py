@@ -1,96 +1,120 @@
 """Judges each step of a port alone: after every tensor that the candidate has, the reference goes on from that."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from .arithmetic import Arithmetic, Multiply, computing, ggml_product
 from .measures import Line, by_position, error_of, limit_of, overlap, unit_roundoff, verdict
 from .runs import Run, split_key
 
-NUDGES = (1 - 2e-7, 1 + 2e-7, 1.0)  # one noise run each: implementations settle a near tie in rounding either way
+Observe = Callable[[str, Tensor, Tensor], None]  # It takes a key, our output, and the output that goes on.
+# Implementations settle a near tie in rounding either way, so the noise is measured once with each of these.
+NUDGES = (1 - 2e-7, 1 + 2e-7, 1.0)
+RECENT_OUTPUTS = 16  # A linear layer's input is never further back than this.
 
 
 class Replay:
     def __init__(self, run: Run, tensors: Mapping[str, Tensor], arithmetic: Arithmetic) -> None:
-        self.run, self.tensors, self.arithmetic = run, tensors, arithmetic
-        self.order: list[str] = []  # every key, the candidate's or not
+        self.run = run
+        self.tensors = tensors  # the candidate's
+        self.arithmetic = arithmetic
+        self.order: list[str] = []  # every key that ran, the candidate's or not
         self.exact: dict[str, Tensor] = {}  # what each of the candidate's tensors should be, given those before it
-        self.block_outputs: dict[str, Tensor] = {}  # lets a diagnosis skip the blocks that it does not suspect
-        self._recent: list[Tensor] = []  # the latest outputs that are wholly the candidate's
+        self.block_outputs: dict[str, Tensor] = {}  # These let a diagnosis skip the blocks that it does not suspect.
+        self._recent: deque[Tensor] = deque(maxlen=RECENT_OUTPUTS)  # outputs that are wholly the candidate's
 
     def judge(self) -> list[Line]:
-        def record(key: str, output: Tensor, forced: Tensor) -> None:
-            self.order.append(key)
-            if key in self.tensors:
-                self.exact[key] = output.clone()
-            if split_key(key)[1] in self.run.blocks:
-                self.block_outputs[key] = forced
-
+        """A verdict on each of the candidate's tensors, in the order in which they are computed."""
         with self.exactly():
-            self.trace(record)
+            self.trace(self._record)
         noise = self._noise()
-        return [
-            verdict(
-                key,
-                self.tensors[key],
-                exact,
-                limit_of(noise[key], self.arithmetic, self.tensors[key].dtype, by_position(key, exact).shape[1]),
-            )
-            for key, exact in self.exact.items()
-        ]
+        lines = []
+        for key, exact in self.exact.items():
+            given = self.tensors[key]
+            _, width = by_position(key, exact).shape
+            limit = limit_of(noise[key], self.arithmetic, given.dtype, width)
+            lines.append(verdict(key, given, exact, limit))
+        return lines
+
+    def _record(self, key: str, output: Tensor, forced: Tensor) -> None:
+        self.order.append(key)
+        if key in self.tensors:
+            self.exact[key] = output.clone()
+        _, path = split_key(key)
+        if path in self.run.blocks:
+            self.block_outputs[key] = forced
 
     @contextmanager
     def exactly(self) -> Iterator[None]:
-        """Float64, with ggml's rounding where the port's own input is at hand: any other would round differently."""
-        as_ggml = ggml_product(self.run.model.stored)
-
-        def product(path: str, x: Tensor, multiply: Multiply) -> Tensor:
-            key, plain = self.run.prefix + path, multiply(x)
-            found = overlap(key, self.tensors[key], plain.shape[1:]) if key in self.tensors else None
-            if not found or not any(own.data_ptr() == x.data_ptr() for own in self._recent):
-                return plain
-            # Some of ggml's kernels round and some do not, by build and batch size. Either is right.
-            return min(as_ggml(path, x, multiply), plain, key=lambda y: error_of(key, found[0], y[0][found[1]]))
-
-        with computing(self.run.root, torch.float64, product if self.arithmetic.ggml else None):
+        """Inside the block, the run computes in float64, with the rounding that ggml is known to apply."""
+        product = self._nearest_product if self.arithmetic.ggml else None
+        with computing(self.run.root, torch.float64, product):
             yield
 
-    def trace(
-        self, observe: Callable[[str, Tensor, Tensor], None], jitter: torch.Generator | None = None, whole: bool = False
-    ) -> None:
-        """Calls `observe(key, our output, the output that goes on)`. With `whole`, attention never runs in parts."""
+    def _nearest_product(self, path: str, x: Tensor, multiply: Multiply) -> Tensor:
+        """Some of ggml's kernels round their input and some do not, by build and batch size. Either is right."""
+        key = self.run.prefix + path
+        plain = multiply(x)
+        found = overlap(key, self.tensors[key], plain.shape[1:]) if key in self.tensors else None
+        # Any input but the port's own would round differently than the port's did.
+        has_ports_input = any(output.data_ptr() == x.data_ptr() for output in self._recent)
+        if found is None or not has_ports_input:
+            return plain
+        rounded = ggml_product(self.run.model.stored)(path, x, multiply)
+        return min(rounded, plain, key=lambda y: error_of(key, found.values, y[0][found.region]))
+
+    def trace(self, observe: Observe, jitter: Generator | None = None) -> None:
+        """Runs the reference, and puts each of the candidate's tensors in place of our own."""
 
         def visit(key: str, output: Tensor) -> Tensor:
-            forced, given = output, self.tensors.get(key)
-            if given is not None and given.isfinite().all() and (found := overlap(key, given, output.shape)):
-                values, region = found
-                if jitter:  # the port may have held more digits than it stored
-                    values = values.double() * (
-                        1 + unit_roundoff(given.dtype) * (torch.rand(values.shape, generator=jitter).double() - 0.5) * 2
-                    )
-                forced = output.clone()
-                forced[region] = values.to(output)
-                self._recent = [*self._recent[-15:], *[forced] * (values.shape == output.shape)]
+            forced = self._forced(key, output, jitter)
             observe(key, output, forced)
             return forced
 
-        self.run.trace(visit, None if whole else self.tensors)
+        self.run.trace(visit, self.tensors)
+
+    def _forced(self, key: str, output: Tensor, jitter: Generator | None) -> Tensor:
+        """Our output, with the candidate's values wherever it has sound ones."""
+        given = self.tensors.get(key)
+        if given is None or not given.isfinite().all():
+            return output
+        found = overlap(key, given, output.shape)
+        if found is None:
+            return output
+        values = found.values if jitter is None else _jittered(found.values, jitter)
+        forced = output.clone()
+        forced[found.region] = values.to(output)
+        if values.shape == output.shape:
+            self._recent.append(forced)
+        return forced
 
     def _noise(self) -> dict[str, float]:
+        """The largest error of each step, when the reference itself takes it in the port's arithmetic."""
         noise: dict[str, float] = defaultdict(float)
 
         def measure(key: str, output: Tensor, forced: Tensor) -> None:
-            if key in self.exact and (error := error_of(key, output, self.exact[key])) < torch.inf:
+            if key not in self.exact:
+                return
+            error = error_of(key, output, self.exact[key])
+            if error < torch.inf:
                 noise[key] = max(noise[key], error)
 
         arithmetic = self.arithmetic
         for seed, nudge in enumerate(NUDGES):
             product = ggml_product(self.run.model.stored, nudge) if arithmetic.ggml else None
-            steady = seed == 0 or (arithmetic.ggml and nudge != 1)
+            # A jitter would move the near ties that a nudge is there to tip.
+            is_steady = seed == 0 or (arithmetic.ggml and nudge != 1)
+            jitter = None if is_steady else Generator().manual_seed(seed)
             with computing(self.run.root, arithmetic.dtype, product, arithmetic.half_attention):
-                self.trace(measure, None if steady else torch.Generator().manual_seed(seed))
+                self.trace(measure, jitter)
         return noise
+
+
+def _jittered(values: Tensor, generator: Generator) -> Tensor:
+    """Moves each value by up to one rounding, since the port may have held more digits than it stored."""
+    uniform = torch.rand(values.shape, generator=generator).double()
+    return values.double() * (1 + unit_roundoff(values.dtype) * (uniform - 0.5) * 2)

@@ -23,7 +23,7 @@ def _table_row(line: Line) -> TableRow:
     return TableRow(line["name"], error, f"{line['limit']:.1e}", "ok" if line["passed"] else "WRONG")
 
 
-def _some_names(title: str, names: list[str]) -> str:
+def some_names(title: str, names: list[str]) -> str:
     shown = inert_line(", ".join(names[:NAMES_SHOWN]))
     more = ", …" if len(names) > NAMES_SHOWN else ""
     return f"{title} ({len(names)}): {shown}{more}"
@@ -67,9 +67,9 @@ class Comparison(Report):
         wrong = sum(not line["passed"] for line in self.tensors)
         remarks = [f"{len(self.tensors)} compared, {wrong} wrong; method: {self.method}; arithmetic: {self.arithmetic}"]
         if self.not_compared:
-            remarks.append(_some_names("not compared", self.not_compared))
+            remarks.append(some_names("not compared", self.not_compared))
         if self.not_in_golden:
-            remarks.append(_some_names("not in the golden", self.not_in_golden))
+            remarks.append(some_names("not in the golden", self.not_in_golden))
         return remarks + self.notes
 
     def __str__(self) -> str:

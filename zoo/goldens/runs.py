@@ -1,47 +1,97 @@
-"""The computation that a golden records, for each kind of model. Making a golden and replaying one both run it."""
+"""The computation that a golden records, and that a replay repeats. Each task has its own in `tasks/`."""
 
 import re
-from collections.abc import Callable, Collection
-from typing import Any
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.registry import Task
+from refzoo.loaders.wrappers import unwrapped_tree
+from refzoo.models import ModelConfig, ModelModule
 from refzoo.models.parts import blocks_of
-from refzoo.ops import Attention
-from refzoo.ops.errors import require
-from refzoo.ops.log_mel import HOP
+from refzoo.ops import Attention, Rope
+from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.placement import QUERIES_AT_ONCE
 
-from ..decision.questions import Question, parse_question
 from ..hooks import callable_modules, hooked
-from ..speech.audio import clip_name, read_chunk
+from ..model import AnyModel
+from .inputs import QUESTIONS, STEPS, Given, Inputs, PassNames
+from .llama_graphs.graph import Graph
+
+if TYPE_CHECKING:
+    from .stored_golden import Golden
 
 Visit = Callable[[str, Tensor], Tensor | None]
-SAMPLES = "input.samples"
-_PREFIX = re.compile(r"(?:(?:step|question)\.\d+\.)?")
+_PREFIX = re.compile(rf"({STEPS.word}|{QUESTIONS.word})\.\d+\.")
 
 
 def split_key(key: str) -> tuple[str, str]:
     """A golden's key to its pass, such as "step.2." or "", and its module path."""
-    prefix = _PREFIX.match(key)[0]  # type: ignore[index]
+    found = _PREFIX.match(key)
+    prefix = found[0] if found else ""
     return prefix, key.removeprefix(prefix)
 
 
-class Run:
-    """`inputs` is the golden's JSON about them. `prefix` names the pass that is running."""
+class Run(ABC):
+    """One model on one golden's inputs. A subclass holds all that is particular to its task."""
 
-    def __init__(self, model: Any, inputs: dict[str, Any], samples: Tensor | None = None) -> None:
-        self.model, self.inputs, self.samples, self.prefix = model, inputs, samples, ""
-        self.root = nn.ModuleDict(dict(model.module.named_children()))
+    task: ClassVar[Task]
+    argument: ClassVar[str]  # the one of `golden` that gives the input
+    pass_names: ClassVar[PassNames]
+    logits_path: ClassVar[str]
+    input_tensors: ClassVar[tuple[str, ...]] = ()  # the keys of the inputs that a golden stores as tensors
+    heads: ClassVar[tuple[str, ...]] = ()  # the paths outside the blocks that a diagnosis suspects as a whole
+    only_add_matrices: ClassVar[tuple[type[nn.Module], ...]] = ()  # These never multiply by their own matrices.
+    llama_refusal: ClassVar[str] = ""  # why llama.cpp cannot run this task, if it cannot
+
+    def __init__(self, model: AnyModel, inputs: Inputs) -> None:
+        self.model = model
+        self.inputs = inputs
+        self.module = plain_module(model)
+        self.root = nn.ModuleDict(dict(self.module.named_children()))
         self.blocks = blocks_of(self.root)
+        self.rope = next((module for module in self.root.modules() if isinstance(module, Rope)), None)
+        self.prefix = ""  # This names the pass that is running.
+
+    @classmethod
+    @abstractmethod
+    def start(cls, model: AnyModel, given: Given) -> Self:
+        """The run of a new golden."""
+
+    @classmethod
+    @abstractmethod
+    def read_inputs(cls, inputs: Settings, stored: Mapping[str, Stored]) -> Inputs:
+        """A stored golden's inputs, checked against themselves and against its tensors."""
+
+    @classmethod
+    def export(cls, golden: "Golden", path: Path, model: Source | None, revision: str | None) -> None:
+        """Writes the golden in the format that another project's own check reads."""
+        raise RefzooError(f"{golden.path}: no other project has a format for {cls.task} goldens")
+
+    @classmethod
+    def llama_graph(cls, config: ModelConfig) -> Graph:
+        """The graph that llama.cpp builds for a model of this task."""
+        raise RefzooError(cls.llama_refusal)
+
+    @abstractmethod
+    def run_passes(self) -> None:
+        """Sets `prefix` and calls the module, once for each pass."""
 
     @torch.no_grad()
-    def trace(self, visit: Visit, needed: Collection[str] | None = None) -> None:
+    def trace(self, visit: Visit, needed: Collection[str]) -> None:
         """Calls `visit(key, output)`, without the batch axis, after each module. A result replaces the output.
 
-        With `needed`, a long pass visits attention only where those keys' paths ask for it: the probabilities of a
-        watched attention take memory by the square of the length.
+        A long run visits attention only where the `needed` keys ask for it, since the probabilities of a watched
+        attention take memory by the square of the length.
         """
         seen = set()
 
@@ -50,119 +100,39 @@ class Run:
             twice = f"{path} runs twice in one pass, and a golden has one tensor for each path; use a deep copy of it"
             require(key not in seen, twice)
             seen.add(key)
-            new = visit(key, output[0]) if isinstance(output, Tensor) else None
-            return None if new is None else new[None]
+            if not isinstance(output, Tensor):
+                return None
+            replacement = visit(key, output[0])
+            return None if replacement is None else replacement[None]
 
-        modules = callable_modules(self.root)
-        paths = set(modules)
-        if needed is not None and self.longest_pass() > QUERIES_AT_ONCE:
-            attending = {
-                part for module in modules.values() if isinstance(module, Attention) for part in module.modules()
-            }
-            paths -= {path for path in modules if modules[path] in attending} - {split_key(key)[1] for key in needed}
         self.prefix = ""
-        with hooked(self.root, paths, hook):
-            self.passes()
+        with _uncompiled(), hooked(self.root, self._visited_paths(needed), hook):
+            self.run_passes()
 
-    def longest_pass(self) -> int:
-        return len(self.inputs["prompt_ids"])
+    def _visited_paths(self, needed: Collection[str]) -> list[str]:
+        modules = callable_modules(self.root)
+        if all(len(one.ids) <= QUERIES_AT_ONCE for one in self.inputs.passes().values()):
+            return list(modules)
+        needed_paths = {path for _, path in map(split_key, needed)}
+        attentions = [module for module in modules.values() if isinstance(module, Attention)]
+        costly = {part for attention in attentions for part in attention.modules()}
+        return [path for path, module in modules.items() if module not in costly or path in needed_paths]
 
-    def passes(self) -> None:
-        raise NotImplementedError
-
-    def tensor(self, values: Any) -> Tensor:
+    def batch_of_one(self, values: Sequence[int] | int) -> Tensor:
         return torch.tensor([values], device=self.model.device)
 
-    def decode(self, **bound: Any) -> None:
-        """The prompt, then the cached steps. Tokens that `inputs` does not have yet are chosen greedily."""
-        ids, chosen, steps = self.inputs["prompt_ids"], self.inputs["token_ids"], self.inputs["steps"]
-        cache = self.model.module.new_cache(1, len(ids) + steps)
-        for number in range(steps + 1):
-            self.prefix = f"step.{number - 1}." if number else ""
-            logits = self.model.module(self.tensor(ids), cache=cache, **bound)[0, -1]
-            if len(chosen) == number:
-                scores, tokens = logits.sort(descending=True, stable=True)
-                chosen.append(int(tokens[0]))
-                self.inputs["runners_up"].append(int(tokens[1]))
-                self.inputs["leads"].append(float(scores[0] - scores[1]))
-            ids = [chosen[number]]
+
+def plain_module(model: AnyModel) -> ModelModule:
+    """The model's module without PyTorch's wrappers, so that a golden has the same keys with them as without."""
+    module = unwrapped_tree(model.module)
+    hides_a_model = not isinstance(module, ModelModule) and any(
+        isinstance(part, ModelModule) for part in module.modules()
+    )
+    cause = f"the model's module is inside a {type(module).__name__}, which refzoo cannot look through"
+    require(not hides_a_model, f"{cause}; give the model the module itself")
+    return cast(ModelModule, module)
 
 
-def _decoding(prompt_ids: list[int], steps: int, context: int) -> dict[str, Any]:
-    require(len(prompt_ids) + steps <= context, f"the prompt and {steps} steps do not fit the context of {context}")
-    return {"prompt_ids": prompt_ids, "steps": steps, "token_ids": [], "runners_up": [], "leads": []}
-
-
-class TextRun(Run):
-    argument = "prompt"
-
-    @classmethod
-    def start(cls, model: Any, prompt: Any, steps: int, chat: bool = False, **unused: Any) -> Run:
-        ids = model.prompt_ids(model.chat_ids(prompt) if chat else prompt)
-        text = model.tokenizer.decode(ids) if chat or not isinstance(prompt, str) else prompt
-        return cls(model, {"prompt": text} | _decoding(ids, steps, model.config.context))
-
-    def passes(self) -> None:
-        self.decode()
-
-
-class Probabilities(nn.Module):
-    """What follows the decision head, as a module, so that it has a place in the golden."""
-
-    def forward(self, logits: Tensor, question: Question, config: Any) -> Tensor:
-        return logits.new_tensor([list(question.probabilities(logits[0], config).values())])
-
-
-class DecisionRun(Run):
-    argument = "request"
-
-    def __init__(self, model: Any, inputs: dict[str, Any], samples: Tensor | None = None) -> None:
-        super().__init__(model, inputs)
-        self.root["probabilities"] = Probabilities()
-
-    @classmethod
-    def start(cls, model: Any, request: Any, **unused: Any) -> Run:
-        require(isinstance(request, dict), "a request must be an object with state and questions")
-        rows = model.rows(request.get("state"), request.get("questions"))
-        listed = [{"id": key, **row._asdict(), "query_row": row.query_row} for key, row in rows.items()]
-        return cls(model, {"request": request, "questions": listed})
-
-    def longest_pass(self) -> int:
-        return max(len(row["ids"]) for row in self.inputs["questions"])
-
-    def passes(self) -> None:
-        for number, row in enumerate(self.inputs["questions"]):
-            self.prefix = f"question.{number}." if number else ""
-            logits = self.model.module(*(self.tensor(row[part]) for part in ("ids", "option_rows", "query_row")))
-            question = parse_question(self.inputs["request"]["questions"][row["id"]])
-            self.root["probabilities"](logits, question, self.model.config)
-
-
-class SpeechRun(Run):
-    argument = "audio"
-
-    @classmethod
-    def start(
-        cls, model: Any, audio: Any, steps: int, language: str, punctuation: bool, dither: bool, **unused: Any
-    ) -> Run:
-        require(model.config.encoder, "a golden needs the whole model; load it without encoder=False")
-        inputs = {
-            "audio": clip_name(audio),
-            "language": model.language_code(language),
-            "punctuation": punctuation,
-            "dither": dither,
-        }
-        decoding = _decoding(model.prompt_ids(language, punctuation), steps, model.config.max_position_embeddings)
-        return cls(model, inputs | decoding, torch.from_numpy(read_chunk(audio)))
-
-    def passes(self) -> None:
-        assert self.samples is not None
-        module, dtype = self.model.module, self.model.module.model.decoder.norm.weight.dtype
-        samples = self.samples[None].to(self.model.device, torch.promote_types(dtype, torch.float32))
-        features = module.front_end(samples, None, self.inputs["dither"])
-        # Without the last frame, which is padding, no mask is needed and every value is one that ports agree on.
-        states = module.model.decoder.proj(module.model.encoder(features[:, : samples.shape[1] // HOP].to(dtype)))
-        self.decode(memory=module.model.decoder.remember(states))
-
-
-RUNS: dict[str, Any] = {"text": TextRun, "decision": DecisionRun, "speech": SpeechRun}
+def _uncompiled() -> AbstractContextManager[object]:
+    """Compiled code skips the hooks that were added after it. Nothing is compiled before the compiler is imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

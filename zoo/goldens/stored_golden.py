@@ -1,24 +1,26 @@
 """A golden that lies in a file, and the model that it was made from."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.containers.versioned_files import VersionedFormat
+from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..loading import as_model
-from ..model import Model
+from ..loading import LoadOptions, as_model
+from ..model import AnyModel
+from .arithmetic import FLOAT32, attending_in_parts
 from .golden_metadata import GoldenMetadata, parse_metadata
+from .inputs import Decoding
 from .measures import error_of
-from .runs import RUNS, SAMPLES, Run
+from .runs import Run, plain_module
 
 GOLDEN = VersionedFormat("refzoo-golden", 1, "a golden", "; give the file from `refzoo golden` first")
 SAME_MODEL_MARGIN = 1000  # times float32's noise, since another machine sums in another order
@@ -32,20 +34,20 @@ class Golden:
 
     def __getitem__(self, key: str) -> Tensor:
         tensor = self.stored[key]
-        return tensor.read(torch.float64 if tensor.kind == "F64" else torch.float32)
+        return tensor.read(PLAIN_TYPES[tensor.kind])
 
-    def run(self, model: Model, **changes: Any) -> Run:
-        """The golden's computation on `model`, with `changes` to its inputs."""
-        samples = self[SAMPLES] if SAMPLES in self.stored else None
-        return RUNS[self.about.task](model, self.about.inputs | changes, samples)
+    def run(self, model: AnyModel, decoding: Decoding | None = None) -> Run:
+        """The golden's computation on `model`. A `decoding` takes the place of its own."""
+        inputs = self.about.inputs
+        return self.about.run_class(model, replace(inputs, decoding=decoding or inputs.decoding))
 
-    def open_model(self, model: Model | Source | None, revision: str | None = None, **load_options: Any) -> Model:
+    def open_model(self, model: AnyModel | Source | None, **load_options: Unpack[LoadOptions]) -> AnyModel:
         """`model`, or the recorded one, at the recorded commit. It must reproduce the golden."""
         if model is None:
             model = self._recorded_source()
-        if revision is None and model == self.about.model.source:
-            revision = self.about.model.revision
-        loaded = reference_model(model, revision=revision, **load_options)
+        if load_options.get("revision") is None and model == self.about.model.source:
+            load_options["revision"] = self.about.model.revision
+        loaded = reference_model(model, **load_options)
         with blame(f"{loaded.source or loaded.name} is not the model of {self.path}"):
             self._check_reproduces(loaded)
         return loaded
@@ -58,10 +60,10 @@ class Golden:
         has_moved = os.path.isabs(source) and not os.path.exists(source) and os.path.exists(beside)
         return beside if has_moved else source
 
-    def _check_reproduces(self, model: Model) -> None:
+    def _check_reproduces(self, model: AnyModel) -> None:
         is_alike = model.task == self.about.task and model.config.model_type == self.about.model.architecture
         require(is_alike, "it has another architecture")
-        unseen = dict(self.about.noise["float32"])
+        unseen = dict(self.about.noise[FLOAT32.name])
 
         def check(key: str, output: Tensor) -> None:
             if key in unseen:
@@ -69,8 +71,10 @@ class Golden:
                 expected = self[key]
                 require(output.shape == expected.shape and error_of(key, output, expected) <= limit, f"{key} differs")
 
+        run = self.run(model)
         try:
-            self.run(model).trace(check, self.about.order)
+            with attending_in_parts(run.root):
+                run.trace(check, self.about.order)
         except IndexError:
             raise RefzooError("its vocabulary is smaller") from None
         if unseen:
@@ -84,8 +88,9 @@ def read_golden(source: Source) -> Golden:
         return Golden(path, parse_metadata(about, stored), stored)
 
 
-def reference_model(model: Model | Source, **load_options: Any) -> Model:
+def reference_model(model: AnyModel | Source, **load_options: Unpack[LoadOptions]) -> AnyModel:
     loaded = as_model(model, **load_options)
+    plain_module(loaded)  # This refuses an unknown wrapper, before anything asks for the config.
     cause = f"{loaded.name} was loaded in {loaded.dtype}, which rounds it"
     require(loaded.dtype.itemsize >= 4, f"{cause}; load it in float32")
     return loaded

@@ -1,10 +1,11 @@
 """transcribe.cpp's dump folders, both ways."""
 
 import math
-import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,30 +17,36 @@ from refzoo.loaders.containers.folders import Folder
 from refzoo.loaders.containers.json_files import read_json, write_json
 from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.containers.user_paths import require_replaceable
+from refzoo.loaders.dialects.tables import Table
+from refzoo.models import CohereAsrConfig
 from refzoo.ops.errors import require
 
-from ..model import Model
+from ..model import AnyModel
 from .arithmetic import computing, ggml_product
-from .diagnosis import planted
 from .measures import overlap
-from .mistakes import NO_DITHER, NO_MASKS, ROUNDED_FILTERBANK
+from .mistakes.mistake import planted
+from .mistakes.speech import NO_DITHER, NO_MASKS, ROUNDED_FILTERBANK
 from .runs import Run
-from .stored_golden import Golden
 
-NAMES = {
-    "enc.mel.in": "front_end",
-    "enc.pre_encode.out": "model.encoder.subsampling",
-    "enc.pos_emb": "model.encoder.encode_positions",
-    "enc.block.{}.out": "model.encoder.layers.{}",
-    "enc.final": "model.encoder",
-    "enc_dec_proj.out": "model.decoder.proj",
-    "dec.token_emb": "model.decoder.embed_tokens",
-    "dec.pos_emb": "model.decoder.pos_emb",
-    "dec.embed_norm": "model.decoder.embedding_layernorm",
-    "dec.block.{}.out": "model.decoder.layers.{}",
-    "dec.out_before_head": "model.decoder.norm",
-    "dec.logits_raw": "proj_out",
-}
+if TYPE_CHECKING:
+    from .stored_golden import Golden
+
+OUR_PATHS = Table(
+    {
+        "enc.mel.in": "front_end",
+        "enc.pre_encode.out": "model.encoder.subsampling",
+        "enc.pos_emb": "model.encoder.encode_positions",
+        "enc.block.{}.out": "model.encoder.layers.{}",
+        "enc.final": "model.encoder",
+        "enc_dec_proj.out": "model.decoder.proj",
+        "dec.token_emb": "model.decoder.embed_tokens",
+        "dec.pos_emb": "model.decoder.pos_emb",
+        "dec.embed_norm": "model.decoder.embedding_layernorm",
+        "dec.block.{}.out": "model.decoder.layers.{}",
+        "dec.out_before_head": "model.decoder.norm",
+        "dec.logits_raw": "proj_out",
+    }
+)
 TRANSPOSED = "enc.mel.in"  # Theirs is [mels, frames].
 HARMLESS = "transcribe.cpp's known differences are applied: no dither, the stored filterbank, an unmasked last frame"
 TOLERANCE_MARGIN = 4
@@ -48,11 +55,9 @@ SIGNATURE = "measured by refzoo"  # It tells our tolerances from ones that someo
 DUMPED_FILES = ("enc*.f32", "dec.*.f32")
 
 
-def _translate(name: str, names: dict[str, str]) -> str | None:
-    template = names.get(re.sub(r"\d+", "{}", name))
-    if template is None or "{}" in name:
-        return None
-    return template.format(*re.findall(r"\d+", name))
+def _translate(name: str, table: Table) -> str | None:
+    row = None if "{}" in name else table.find(name)  # A file's own name is never a template.
+    return row.name if row else None
 
 
 @contextmanager
@@ -67,7 +72,7 @@ def as_transcribe_cpp(run: Run) -> Iterator[None]:
         yield
 
 
-def _stores_rounded_filterbank(model: Model) -> bool:
+def _stores_rounded_filterbank(model: AnyModel) -> bool:
     """transcribe.cpp uses the one in its GGUF. Its converter copies the hub's BF16 values; refzoo writes exact ones."""
     if not model.source:
         return True
@@ -83,7 +88,7 @@ def read_dump(root: Path) -> dict[str, Tensor]:
         values = torch.from_numpy(np.fromfile(file, "<f4")).view(shape)
         if file.stem == TRANSPOSED and values.ndim == 2:
             values = values.T
-        tensors[_translate(file.stem, NAMES) or file.stem] = values
+        tensors[_translate(file.stem, OUR_PATHS) or file.stem] = values
     return tensors
 
 
@@ -102,7 +107,7 @@ def _dumped_shape(file: Path) -> list[int]:
 def require_dump_folder(root: Path) -> None:
     """Each file that writing a dump could replace or remove must be part of a dump itself."""
     folder_destination(root)
-    described = [path for name in (*NAMES, "dec.logits") for path in root.glob(f"{name.format('*')}.json")]
+    described = [path for name in (*OUR_PATHS.rows, "dec.logits") for path in root.glob(f"{name.format('*')}.json")]
     values = [path for pattern in DUMPED_FILES for path in root.glob(pattern)]
     for path in described + values:
         require_replaceable(path, "part of a transcribe.cpp dump", _is_dumped)
@@ -119,7 +124,7 @@ def _is_our_tolerances(path: Path) -> bool:
     return isinstance(tolerances, dict) and SIGNATURE in str(tolerances.get("_comment"))
 
 
-def write_dump(golden: Golden, model: Model, root: Path) -> None:
+def write_dump(golden: "Golden", model: AnyModel, root: Path) -> None:
     """The golden's tensors, with tolerances from an imitation of transcribe.cpp's differences and rounding."""
     names = _dumped_names(golden, model)
     imitated = _imitate(golden, model, names)
@@ -135,10 +140,13 @@ def write_dump(golden: Golden, model: Model, root: Path) -> None:
         write_json(folder / TOLERANCES_FILE, tolerances)
 
 
-def _dumped_names(golden: Golden, model: Model) -> dict[str, str]:
+def _dumped_names(golden: "Golden", model: AnyModel) -> dict[str, str]:
     """transcribe.cpp's name for each key that it dumps. Of the encoder's blocks, it dumps only three."""
-    theirs = {path: name for name, path in NAMES.items()}
-    layers = model.config.encoder.num_hidden_layers
+    config = model.config
+    assert isinstance(config, CohereAsrConfig)
+    assert config.encoder is not None
+    theirs = OUR_PATHS.inverse()
+    layers = config.encoder.num_hidden_layers
     dumped_blocks = [f"enc.block.{layer}.out" for layer in (0, layers // 2 - 1, layers - 1)]
     names = {}
     for key in golden.about.order:
@@ -149,16 +157,18 @@ def _dumped_names(golden: Golden, model: Model) -> dict[str, str]:
     return names
 
 
-def _imitate(golden: Golden, model: Model, keys: Collection[str]) -> dict[str, Tensor]:
+def _imitate(golden: "Golden", model: AnyModel, keys: Collection[str]) -> dict[str, Tensor]:
     imitated = {}
 
     def keep(key: str, output: Tensor) -> None:
         if key in keys:
             imitated[key] = output.cpu()
 
-    run = golden.run(model, steps=0)
-    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_product(model.stored), True):
-        run.trace(keep)
+    decoding = golden.about.inputs.decoding
+    assert decoding is not None
+    run = golden.run(model, replace(decoding, steps=0))
+    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_product(model.stored), half_attention=True):
+        run.trace(keep, keys)
     return imitated
 
 

@@ -93,13 +93,14 @@ def test_a_joined_qkv_is_taken_apart(tmp_path, architecture, changes, leaves, pa
 @pytest.mark.filterwarnings("ignore:.*is ignored")
 @pytest.mark.parametrize("architecture", ["qwen3", "llama"])
 def test_llama_cpp_agrees_on_a_joined_qkv_and_a_yarn_attn_factor(tmp_path, architecture):
+    from refzoo.goldens.inputs import Pass
     from refzoo.goldens.llama_live import run_live
 
     plain = tiny_model(architecture, rope=YARN).save(tmp_path / "plain.gguf")
     keyed = edit_gguf(plain, tmp_path / "keyed.gguf", {f"{architecture}.rope.scaling.yarn_attn_factor": 0.878})
     file = join_qkv(keyed, tmp_path / "joined.gguf")
     ids = list(range(5, 45))
-    theirs = run_live(file, "text", {"prompt_ids": ids, "steps": 0}, ["lm_head"])["lm_head"]
+    theirs = run_live(file, "text", {"": Pass(ids)}, ["lm_head"])["lm_head"]
     assert nmse(refzoo.load(file).logits(ids), theirs) < 1e-10
 
 

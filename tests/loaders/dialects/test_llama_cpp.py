@@ -13,6 +13,7 @@ import refzoo
 from helpers import REQUEST, SMOL, close, edit_gguf, nmse, outputs
 from oracles import HOME, run, smol_gguf, tool
 from ports import run_transformers
+from refzoo.goldens.inputs import Pass
 from refzoo.goldens.llama_live import run_live
 from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
 from refzoo.tiny_models import tiny_model
@@ -89,7 +90,7 @@ def test_a_split_file_opens_from_any_shard(tiny, tmp_path):
 def test_llama_cpp_runs_our_language_models(tmp_path, architecture, changes):
     model = tiny_model(architecture, **changes)
     file, ids = model.save(tmp_path / "ours.gguf"), model.tokenizer.encode(PROMPT)
-    close(run_live(file, "text", {"prompt_ids": ids, "steps": 0}, ["lm_head"])["lm_head"], model.logits(ids), 1e-4)
+    close(run_live(file, "text", {"": Pass(ids)}, ["lm_head"])["lm_head"], model.logits(ids), 1e-4)
     refzoo.assert_matches(refzoo.golden(file, tmp_path / "golden", prompt=PROMPT), file)
 
 

@@ -1,0 +1,108 @@
+"""What a golden was made from, and the forward passes that this asks for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from refzoo.loaders.containers.settings import Settings
+
+from ..speech.audio import Audio
+from ..text.language import Chat, Prompt
+
+ID_LIMIT = 2**31  # Ports hold a token's id in a signed 32-bit number.
+FIGURE_LIMIT = 1e300
+
+
+class PassNames(NamedTuple):
+    """The keys of a run's first pass have no prefix. Those of each later pass start with a word and a number."""
+
+    word: str
+    first_number: int
+
+    def prefix(self, index: int) -> str:
+        """That of the pass at `index` among all passes."""
+        return f"{self.word}.{index - 1 + self.first_number}." if index else ""
+
+    def number(self, key: str) -> int | None:
+        """The number in the prefix of a key, if it has such a prefix."""
+        return int(key.split(".")[1]) if key.startswith(f"{self.word}.") else None
+
+
+STEPS = PassNames("step", 0)
+QUESTIONS = PassNames("question", 1)
+
+
+class Pass(NamedTuple):
+    ids: Sequence[int]
+    start: int = 0  # the first token's position; the tokens before it are in the cache
+    option_rows: Sequence[int] = ()  # the tokens that a head reads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """The arguments of `golden` that say what to run. Each task reads its own."""
+
+    prompt: Prompt | Chat | None
+    request: Mapping[str, Any] | None
+    audio: Audio | None
+    steps: int
+    chat: bool
+    language: str
+    punctuation: bool
+    dither: bool
+
+    def arguments(self) -> list[str]:
+        """The names of the inputs that were given."""
+        inputs = {"prompt": self.prompt, "request": self.request, "audio": self.audio}
+        return [name for name, value in inputs.items() if value is not None]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A prompt and its cached steps. The last three lists gain an item in each pass of a golden's first run."""
+
+    prompt_ids: list[int]
+    steps: int
+    token_ids: list[int]
+    runners_up: list[int]
+    leads: list[float]
+
+    def passes(self) -> dict[str, Pass]:
+        passes = {"": Pass(self.prompt_ids)}
+        for step, token in enumerate(self.token_ids[: self.steps]):
+            passes[STEPS.prefix(step + 1)] = Pass([token], len(self.prompt_ids) + step)
+        return passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs(ABC):
+    decoding: Decoding | None = None  # None where the task takes no cached steps
+
+    @abstractmethod
+    def passes(self) -> dict[str, Pass]:
+        """By the prefix of their keys."""
+
+    @abstractmethod
+    def as_json(self) -> dict[str, Any]:
+        """The `inputs` of a golden's JSON."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The inputs that a golden stores as tensors."""
+        return {}
+
+
+def is_figure(value: Any) -> bool:
+    """Whether a value from JSON is a finite number of 0 or more."""
+    return type(value) in (int, float) and 0 <= value < FIGURE_LIMIT
+
+
+def read_indices(section: Settings, key: str, below: int, count: int | None = None) -> list[int]:
+    """A list of whole numbers. With no `count`, it may have any length but 0."""
+    values = section.get(key, list)
+    length_fits = bool(values) if count is None else len(values) == count
+    if not length_fits or not all(type(value) is int and 0 <= value < below for value in values):
+        raise section.wrong(key, f"a list of {count or 'one or more'} whole numbers from 0 to {below - 1}")
+    return values

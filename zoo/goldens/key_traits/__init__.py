@@ -1,0 +1,14 @@
+"""What a golden's keys say about their tensors. A golden may be compared with no model at hand to ask."""
+
+import re
+
+from . import general, speech
+from .trait import Trait
+
+__all__ = ["Trait", "has_trait"]
+
+TABLES = (general.PATTERNS, speech.PATTERNS)
+
+
+def has_trait(key: str, trait: Trait) -> bool:
+    return any(re.search(table[trait], key) for table in TABLES if trait in table)

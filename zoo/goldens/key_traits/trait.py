@@ -1,0 +1,15 @@
+"""What a comparison must know about a tensor, beyond its shape."""
+
+from enum import Enum, auto
+
+
+class Trait(Enum):
+    ROW_FOR_EACH_TOKEN = auto()
+    POSITIONS_SECOND = auto()  # Heads or channels come first.
+    PROBABILITIES = auto()  # It is attention's weights, [heads, queries, keys].
+    NORM = auto()
+    BATCH_NORM = auto()
+    ENDS_IN_PADDING = auto()  # A port may leave its last position out.
+    ENCODER_FRAMES = auto()  # A port may have one more frame, which is padding.
+    FRAMES_AS_KEYS = auto()  # Only its keys are such frames, and its queries are tokens.
+    FRAME_OFFSETS = auto()  # It has a row for each offset between two frames.

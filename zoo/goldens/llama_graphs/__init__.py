@@ -1,0 +1,17 @@
+"""The names in llama.cpp's graphs.
+
+A family whose graph is not the plain decoder's has a file of its own here, and a row in `GRAPHS`. That file makes a
+new `Graph`, or extends `decoder.GRAPH` with `dataclasses.replace`.
+"""
+
+from refzoo.models import DecoderConfig
+
+from . import decoder
+from .graph import Graph
+
+GRAPHS: dict[type[DecoderConfig], Graph] = {DecoderConfig: decoder.GRAPH}
+
+
+def graph_of(config: DecoderConfig) -> Graph:
+    """That of the config's class, or else of its nearest base."""
+    return next(GRAPHS[kind] for kind in type(config).__mro__ if kind in GRAPHS)

@@ -1,0 +1,114 @@
+"""Mistakes in attention: its scale, its heads, its cache and its mask."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from refzoo.ops import Attention
+
+from .mistake import Mistake, Setting, Site, changed
+
+SCALE_FACTORS = (0.5, math.sqrt(0.5), 1.05, math.sqrt(2), 2.0)
+STALE_PARTS = ("key and value", "key", "value")
+
+
+def _unscaled(site: Site[Attention, None], *arguments: Tensor | None) -> Tensor:
+    with changed(site.module, scale=1.0):
+        return site.right(*arguments)
+
+
+def _scaled_without_root(site: Site[Attention, None], *arguments: Tensor | None) -> Tensor:
+    with changed(site.module, scale=site.module.scale**2):
+        return site.right(*arguments)
+
+
+def _other_scale(site: Site[Attention, float], *arguments: Tensor | None) -> Tensor:
+    with changed(site.module, scale=site.module.scale * site.value):
+        return site.right(*arguments)
+
+
+def _tiled_heads(site: Site[Attention, None], q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> Tensor:
+    copies = (1, 1, q.shape[2] // k.shape[2], 1)
+    return site.right(q, k.repeat(copies), v.repeat(copies), *rest)
+
+
+def _stale(content: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """The newest slot holds `content` of the slot before it: in the keys, the values or both."""
+
+    def spoil(cached: Tensor) -> Tensor:
+        earlier = cached[:, :-1]
+        return torch.cat((earlier, content(earlier[:, -1:])), 1)
+
+    def wrong(site: Site[Attention, str], q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> Tensor:
+        if "key" in site.value:
+            k = spoil(k)
+        if "value" in site.value:
+            v = spoil(v)
+        return site.right(q, k, v, *rest)
+
+    return wrong
+
+
+def _extra_slot(site: Site[Attention, None], q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> Tensor:
+    one_more_slot = (0, 0, 0, 0, 0, 1)
+    return site.right(q, F.pad(k, one_more_slot), F.pad(v, one_more_slot))
+
+
+def _seeing(visible: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """`visible` gives the mask, from each query's own slot [T, 1] and the keys' slots [S]."""
+
+    def wrong(
+        site: Site[Attention, Setting], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *bias: Tensor
+    ) -> Tensor:
+        queries, keys = q.shape[1], k.shape[1]
+        slots = torch.arange(keys, device=q.device)
+        own = torch.arange(keys - queries, keys, device=q.device)[:, None]
+        return site.right(q, k, v, visible(own, slots).expand(1, queries, keys), *bias)
+
+    return wrong
+
+
+def _mask_shifted(site: Site[Attention, int], *arguments: Tensor | None) -> Tensor:
+    return _seeing(lambda own, slots: slots <= own + site.value)(site, *arguments)
+
+
+_in_steps = partial(Mistake, in_steps=True)
+_in_the_mask = partial(Mistake, needs_whole_pass=True)
+MISTAKES = (
+    Mistake("an attention scale of 1, in place of 1/√(head size)", Attention, _unscaled),
+    Mistake("an attention scale of 1/(head size), without the square root", Attention, _scaled_without_root),
+    Mistake("an attention scale {:.4g} times the right one", Attention, _other_scale, SCALE_FACTORS, fitted=True),
+    Mistake(
+        "head grouping by h mod K, where runs of query heads should share a key/value head", Attention, _tiled_heads
+    ),
+    _in_steps(
+        "a stale cache slot: the step's own {} is still zero",
+        Attention,
+        _stale(lambda previous: 0 * previous),
+        STALE_PARTS,
+    ),
+    _in_steps(
+        "a stale cache slot: the step reads the previous token's {} as its own",
+        Attention,
+        _stale(torch.clone),
+        STALE_PARTS,
+    ),
+    _in_steps(
+        "a stale cache slot: the step does not see its own key", Attention, _seeing(lambda own, slots: slots < own)
+    ),
+    _in_steps(
+        "a stale cache slot: the step overwrites the previous token's",
+        Attention,
+        _seeing(lambda own, slots: slots != own - 1),
+    ),
+    _in_steps("a stale cache slot: the step sees one slot past its own", Attention, _extra_slot),
+    _in_the_mask(
+        "a causal mask that ignores the cached tokens", Attention, _seeing(lambda own, slots: slots <= own - own[0])
+    ),
+    _in_the_mask("no causal mask in attention", Attention, _seeing(lambda own, slots: slots >= 0)),
+    _in_the_mask("a causal mask that is off by {:+d}", Attention, _mask_shifted, (1, -1)),
+)

@@ -1,0 +1,46 @@
+"""Mistakes in how a layer's weights are loaded or applied."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from refzoo.ops import LayerNorm
+
+from .mistake import Mistake, Site, changed
+from .norms import NORMS
+
+
+def _without_bias(site: Site[nn.Module, None], x: Tensor) -> Tensor:
+    with changed(site.module, bias=None):
+        return site.right(x)
+
+
+def _transposed(site: Site[nn.Linear, None], x: Tensor) -> Tensor:
+    weight = site.module.weight.to(x.dtype)
+    return F.linear(x, weight.reshape(weight.shape[::-1]).T, site.module.bias)
+
+
+def _reordered_rows(site: Site[nn.Linear, str], x: Tensor) -> Tensor:
+    pairs = site.rope.head_dim // 2
+    by_head = (-1, 2, pairs) if site.value == "adjacent" else (-1, pairs, 2)
+    return site.right(x).unflatten(-1, by_head).mT.flatten(-3)
+
+
+def _scaled(site: Site[nn.Module, float], x: Tensor) -> Tensor:
+    return site.right(x) * site.value
+
+
+MISTAKES = (
+    Mistake("a lost bias", (nn.Linear, nn.Conv1d, nn.Conv2d, LayerNorm), _without_bias),
+    Mistake("a transposed weight matrix", nn.Linear, _transposed),
+    Mistake(
+        "Q and K rows permuted to {} order within each head",
+        nn.Linear,
+        _reordered_rows,
+        ("adjacent", "half-split"),
+        paths=r"[qk]_proj$",
+        needs_rope=True,
+    ),
+)
+CONSTANT_FACTOR = Mistake(
+    "a constant factor of {:.6g}", (nn.Linear, nn.Embedding, *NORMS), _scaled, (1.01,), fitted=True
+)

@@ -1,0 +1,93 @@
+"""What a mistake is: a function that stands in for one method of one kind of module."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from refzoo.ops import Rope
+
+from ...hooks import callable_modules, overriding
+from ..inputs import STEPS
+from ..runs import Run
+
+Setting = float | str | None  # which variant of a mistake is made
+Module = TypeVar("Module", bound=nn.Module, covariant=True)
+Value = TypeVar("Value", bound=Setting, covariant=True)
+
+
+@dataclass(frozen=True)
+class Site(Generic[Module, Value]):
+    """Where a mistake is being made."""
+
+    module: Module
+    right: Callable[..., Tensor]  # the method that is being replaced
+    value: Value
+    run: Run
+
+    @property
+    def rope(self) -> Rope:
+        """The model's own, for a mistake that sets `needs_rope`."""
+        assert self.run.rope is not None
+        return self.run.rope
+
+
+@dataclass(frozen=True)
+class Mistake:
+    cause: str  # This is formatted with the value.
+    kinds: type[nn.Module] | tuple[type[nn.Module], ...]
+    wrong: Callable[..., Tensor]  # It takes a `Site`, and then the method's arguments.
+    values: Sequence[Setting] = (None,)
+    fitted: bool = False  # The value is any positive number, and is sought from `values` on.
+    paths: str = ""  # a pattern that the module's path must contain, where its class does not tell its role
+    method: str = "forward"
+    in_steps: bool = False  # Only the cached steps can make it.
+    needs_rope: bool = False
+    needs_whole_pass: bool = False  # It must see all of a long pass in one call.
+
+    def applies_to(self, run: Run, path: str, module: nn.Module) -> bool:
+        if self.needs_rope and run.rope is None:
+            return False
+        return isinstance(module, self.kinds) and re.search(self.paths, path) is not None
+
+
+@contextmanager
+def planted(
+    run: Run, mistake: Mistake, paths: Sequence[str] = (), value: Setting = None, only_pass: str | None = None
+) -> Iterator[None]:
+    """Inside the block, the modules at `paths`, or all that it applies to, make the mistake."""
+
+    def call(site: Site[nn.Module, Setting], *arguments: object) -> Tensor:
+        in_another_pass = only_pass is not None and only_pass != run.prefix
+        lacks_a_cache = mistake.in_steps and STEPS.number(run.prefix) is None
+        if in_another_pass or lacks_a_cache:
+            return site.right(*arguments)
+        return mistake.wrong(site, *arguments)
+
+    modules = callable_modules(run.root)
+    with ExitStack() as stack:
+        for path in paths or modules:
+            module = modules[path]
+            if not mistake.applies_to(run, path, module):
+                continue
+            site = Site(module, getattr(module, mistake.method), value, run)
+            stack.enter_context(overriding(module, mistake.method, partial(call, site)))
+            if mistake.needs_whole_pass:
+                # A module that has a hook gets each pass in one call.
+                stack.enter_context(module.register_forward_pre_hook(lambda module, arguments: None))
+        yield
+
+
+@contextmanager
+def changed(module: nn.Module, **attributes: Tensor | float | None) -> Iterator[None]:
+    """Inside the block, the module has other attributes. Unlike `setattr`, this lets any tensor be a parameter."""
+    with ExitStack() as stack:
+        for name, value in attributes.items():
+            holder = vars(module)["_parameters"] if name in module._parameters else vars(module)
+            stack.callback(holder.update, {name: holder[name]})
+            holder[name] = value
+        yield

@@ -1,0 +1,72 @@
+"""Mistakes in rotary position embedding."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from refzoo.ops import Rope, RopeConfig, Rotate
+from refzoo.ops.rope import Pairing, Rotation
+
+from .mistake import Mistake, Setting, Site
+
+PAIRINGS: dict[str, Pairing] = {"adjacent": "adjacent", "half-split": "half"}  # by the name in a report
+LEAST_BASE = 1.01  # A fit may try any positive number, and a base must be above 1.
+
+
+def _turn_by(config: RopeConfig, x: Tensor, rotation: Rotation) -> Tensor:
+    other = Rope(config, x.shape[-1]).forward(rotation.positions, x.dtype)
+    return Rotate(config.pairing).forward(x, other)
+
+
+def _turn_at(site: Site[Rotate, Setting], x: Tensor, positions: Tensor) -> Tensor:
+    return site.right(x, site.rope.forward(positions, x.dtype))
+
+
+def _other_pairing(site: Site[Rotate, str], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_by(replace(site.rope.config, pairing=PAIRINGS[site.value]), x, rotation)
+
+
+def _other_base(site: Site[Rotate, float], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_by(replace(site.rope.config, base=max(site.value, LEAST_BASE)), x, rotation)
+
+
+def _unscaled(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    config = site.rope.config
+    return _turn_by(RopeConfig(config.base, width=config.width), x, rotation)
+
+
+def _other_scale(site: Site[Rotate, float], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_by(replace(site.rope.config, scale=site.value), x, rotation)
+
+
+def _shifted(site: Site[Rotate, int], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_at(site, x, rotation.positions + site.value)
+
+
+def _at_zero(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_at(site, x, rotation.positions * 0)
+
+
+def _backwards(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_at(site, x, -rotation.positions)
+
+
+def _half_width(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    even_half = x.shape[-1] // 4 * 2
+    return _turn_by(replace(site.rope.config, width=even_half, factors=None), x, rotation)
+
+
+_mistake = partial(Mistake, needs_rope=True)
+MISTAKES = (
+    _mistake("RoPE pairing on {} pairs", Rotate, _other_pairing, tuple(PAIRINGS)),
+    _mistake(
+        "a RoPE base (theta) of {:,.0f}", Rotate, _other_base, (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7), fitted=True
+    ),
+    _mistake("RoPE without the checkpoint's scale (YaRN, Llama 3 or linear)", Rotate, _unscaled),
+    _mistake("a RoPE frequency scale of {:.4g}", Rotate, _other_scale, (0.125, 0.25, 0.5, 0.9, 2.0, 4.0), fitted=True),
+    _mistake("RoPE positions off by {:+d}", Rotate, _shifted, (1, -1, 2)),
+    _mistake("RoPE positions that stay at 0", Rotate, _at_zero),
+    _mistake("RoPE turning the wrong way", Rotate, _backwards),
+    _mistake("RoPE on only half of each head", Rotate, _half_width),
+)
