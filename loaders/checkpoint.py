@@ -1,5 +1,6 @@
 """What a dialect gives when it reads, and what it is given when it writes."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,14 @@ class Weights(NamedTuple):
     tensors: dict[str, Stored]  # by the file's names, without those that the maths does not use
     row: Callable[[str], Row]  # for each of our names
     skipped: Mapping[str, int] = {}  # the parts of the file that refzoo does not run, and their numbers of tensors
+
+
+def set_aside(
+    tensors: Mapping[str, Stored], part_of: Callable[[str], str | None]
+) -> tuple[dict[str, Stored], dict[str, int]]:
+    """The tensors of no skipped part, and the number in each such part."""
+    used = {name: tensor for name, tensor in tensors.items() if part_of(name) is None}
+    return used, dict(Counter(filter(None, map(part_of, tensors))))
 
 
 @dataclass(frozen=True)

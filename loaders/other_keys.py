@@ -28,7 +28,8 @@ class OtherKeys:
         return {key: value for key, value in self.values.items() if not key.startswith(about_the_network)}
 
 
-def read_other_keys(container: Gguf | Folder, config: ModelConfig) -> OtherKeys:
+def read_other_keys(container: Gguf | Folder, config: ModelConfig, whole: bool) -> OtherKeys:
+    """Unless the `whole` network was read, its keys also describe parts that no later file will have."""
     if not isinstance(container, Gguf):
         return OtherKeys()
     about_the_file = {f"general.{key}" for key in ABOUT_THE_FILE}
@@ -37,4 +38,4 @@ def read_other_keys(container: Gguf | Folder, config: ModelConfig) -> OtherKeys:
         for key, value in container.metadata.items()
         if key not in about_the_file and not key.startswith(_NOT_KEPT)
     }
-    return OtherKeys(values, container.architecture, config)
+    return OtherKeys(values, container.architecture, config if whole else None)

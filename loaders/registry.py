@@ -76,6 +76,9 @@ ARCHITECTURES: tuple[Architecture[Any], ...] = (
 TINY_ALIASES = {
     "decision": "decision2",
     "decision_2.0": "decision2",
+    "qwen3.5": "qwen3_5",
+    "qwen35": "qwen3_5",
+    "qwen3_5_text": "qwen3_5",
     "cohere": "cohere_asr",
     "cohere_transcribe": "cohere_asr",
 }
@@ -144,5 +147,5 @@ def _declared_type(container: Gguf | Folder) -> str:
 
 def read_tokenizer(container: Gguf | Folder) -> tokenizer.Tokenizer:
     if isinstance(container, Gguf):
-        return tokenizer_gguf.read_tokenizer(container)
+        return tokenizer_gguf.read_tokenizer(decision_gguf.with_true_pre_tokenizer(container))
     return tokenizer.read_tokenizer(container)

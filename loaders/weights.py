@@ -24,6 +24,7 @@ FAULTS_LISTED = 40
 class Plan(NamedTuple):
     module: ModelModule  # on the meta device
     stored: dict[str, Stored]  # by our names, with one entry for tied names
+    skipped: Mapping[str, int]  # as in `Weights`
 
 
 class Slot(NamedTuple):
@@ -80,7 +81,7 @@ def plan(
     missing = []
     misshapen = []
     for name, like in module.state_dict().items():
-        file_name, transform = weights.row(name)
+        file_name, transform, _ = weights.row(name)
         tensor = tensors.get(file_name)
         shape = transform.shape_in_file(tuple(like.shape))
         if not like.is_floating_point():  # Batch counts are the only integers, and nothing reads them.
@@ -95,7 +96,7 @@ def plan(
     surplus = [name for name in tensors if name not in known]
     report_faults("the tensors do not fit the config", {"missing": missing, "surplus": surplus, "misshapen": misshapen})
     require_readable(found.values())
-    return Plan(module, found)
+    return Plan(module, found, weights.skipped)
 
 
 def _settle_tie(

@@ -6,6 +6,7 @@ from .decision2 import Decision2, Decision2Config, DecisionHead
 from .decoder import CausalLM, Decoder, DecoderConfig
 from .llama import Llama, LlamaConfig
 from .qwen3 import Qwen3, Qwen3Config
+from .qwen3_5 import Qwen3_5, Qwen3_5Config
 
 ModelConfig = DecoderConfig | Decision2Config | CohereAsrConfig
 ModelModule = CausalLM | Decision2 | CohereAsr
@@ -27,4 +28,6 @@ __all__ = [
     "LlamaConfig",
     "Qwen3",
     "Qwen3Config",
+    "Qwen3_5",
+    "Qwen3_5Config",
 ]

@@ -7,16 +7,22 @@ H query heads, K key/value heads, Dh head size, V vocabulary.
 from .attention import Attention, causal_mask
 from .blocks import dequantize
 from .cache import KVCache
+from .causal_convolution import CausalConvolution
+from .delta_net import GatedDeltaNet
+from .delta_rule import DeltaRule
 from .feed_forward import FeedForward, GatedFeedForward
 from .log_mel import LogMel
-from .norms import LayerNorm, RMSNorm
+from .norms import LayerNorm, OffsetRMSNorm, RMSNorm
 from .placement import Placement, attend_placed
 from .rope import Llama3Scaling, Rope, RopeConfig, Rotate, Yarn
 from .states import KeysValues, LayerState, Mixer
 
 __all__ = [
     "Attention",
+    "CausalConvolution",
+    "DeltaRule",
     "FeedForward",
+    "GatedDeltaNet",
     "GatedFeedForward",
     "KVCache",
     "KeysValues",
@@ -25,6 +31,7 @@ __all__ = [
     "Llama3Scaling",
     "LogMel",
     "Mixer",
+    "OffsetRMSNorm",
     "Placement",
     "RMSNorm",
     "Rope",

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = Path(os.environ.get("REFZOO_FIXTURES", ROOT.parent / "shared/fixtures"))
 JFK = ROOT / "tests/data/jfk.wav"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARCHITECTURES = ("qwen3", "llama", "decision2", "cohere_asr")
+ARCHITECTURES = ("qwen3", "qwen3_5", "llama", "decision2", "cohere_asr")
 REQUEST = {
     "state": {"ticket": "The parcel came damaged, and I want a new one.", "paid": True},
     "questions": {

@@ -87,7 +87,7 @@ def load(
             tokenizer = read_tokenizer(container) if tokenizer is None else load_tokenizer(tokenizer)
         planned = plan(checkpoint, narrow=None if encoder else wrapper._without_encoder)
         metadata = checkpoint.metadata
-        other_keys = read_other_keys(container, planned.module.config)
+        other_keys = read_other_keys(container, planned.module.config, whole=not planned.skipped)
         del checkpoint, container  # A GGUF's header, with its vocabulary, takes tens of megabytes.
         module = _materialise(planned, device, dtype, packed)
     if wrapper.decodes:
@@ -109,7 +109,7 @@ def wrap(module: ModelModule, tokenizer: Tokenizer, metadata: dict[str, Any], so
 
 
 def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> ModelModule:
-    module, stored = planned
+    module, stored, _ = planned
     as_packed = packed_bytes(module, stored, dtype, device)
     smaller = {"packed=True or --packed": as_packed, "dtype bfloat16": dense_bytes(module, torch.bfloat16)}
     require_memory(as_packed if packed else dense_bytes(module, dtype), device, smaller)

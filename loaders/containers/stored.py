@@ -27,6 +27,7 @@ class Stored:
     kind: str  # "F32", "Q4_K", ...
     shape: tuple[int, ...]
     row_order: Tensor | None = field(default=None, compare=False)  # our row i is the file's row_order[i]
+    column_order: Tensor | None = field(default=None, compare=False)  # likewise
     convert: Callable[[Tensor], Tensor] | None = field(default=None, compare=False)  # the file's values to ours
     held: bytes | None = field(default=None, compare=False)  # its bytes, where they were read with the header
     version: Version | None = None  # of the file, when its header was read
@@ -73,6 +74,8 @@ class Stored:
         values = torch.empty(self.shape, dtype=dtype if self.is_float else PLAIN_TYPES[self.kind], device=device)
         for start, stop in self._pieces():
             values.view(self._rows, -1)[start:stop] = dequantize(self.raw(start, stop).to(device), self.kind)
+        if self.column_order is not None:
+            values = values[:, self.column_order.to(device)]
         return values if self.row_order is None else values[self.row_order.to(device)]
 
     def same_values(self, other: "Stored") -> bool:

@@ -1,5 +1,6 @@
-"""Decision 2.0 in a GGUF. Reads upstream llama.cpp's dialect and the publisher's; writes upstream's."""
+"""Decision 2.0 in a GGUF, in upstream llama.cpp's dialect or the publisher's. The first is written if it is known."""
 
+import copy
 import math
 import re
 import warnings
@@ -11,7 +12,7 @@ from refzoo.models import Decision2Config, DecoderConfig
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import blame, require
 
-from ..checkpoint import Checkpoint, Export, Weights
+from ..checkpoint import Checkpoint, Export
 from ..containers.settings import Settings
 from ..containers.sources import Gguf
 from ..families import FAMILIES, Family, family_in_gguf, family_of
@@ -28,6 +29,7 @@ HEAD = {
     "query_mlp": "query_mlp",
     "scalar": "scorer_out",
 }
+PRE_TOKENIZER = "tokenizer.ggml.pre"
 UPSTREAM_HEAD = within("head.", "decision.", HEAD)
 PUBLISHER_HEAD = within("head.", "decision2.", {name: name for name in HEAD})
 
@@ -53,19 +55,41 @@ SYSTEMONE = r"""
 """.strip()
 
 
-def upstream_name(family: Family[DecoderConfig]) -> str:
+def written_name(family: Family[DecoderConfig]) -> str:
     """Where no other runtime has this head on the backbone, the name is ours, so that they refuse the file."""
-    return family.decision_names.gguf if family.decision_names else f"refzoo-decision2-{family.config.model_type}"
+    if not family.decision_names:
+        return f"refzoo-decision2-{family.config.model_type}"
+    return family.decision_names.gguf or family.gguf.architecture
 
 
 def _backbone_family(file: Gguf) -> Family[DecoderConfig] | None:
     """The publisher's file has its backbone's name, and only its tensors or a key tell it from a language model."""
-    has_head = any(name.startswith("decision2.") for name in file.stored)
     has_key = f"{file.architecture}.decision.type" in file.metadata
-    family = family_in_gguf(file.architecture)
-    if family and (has_head or has_key):
-        return family
-    return next((family for family in FAMILIES.values() if upstream_name(family) == file.architecture), None)
+    own_name = family_in_gguf(file.architecture)
+    if own_name:
+        return own_name if has_key or _has_publishers_head(file) else None
+    for family in FAMILIES.values():
+        known_by = family.decision_names and family.decision_names.known_by
+        is_known = has_key and known_by and f"{file.architecture}.{known_by}" in file.metadata
+        if is_known or written_name(family) == file.architecture:
+            return family
+    return None
+
+
+def _has_publishers_head(file: Gguf) -> bool:
+    return any(name.startswith("decision2.") for name in file.stored)
+
+
+def with_true_pre_tokenizer(file: Gguf) -> Gguf:
+    """The converters label some packages' tokenizer with their backbone's pattern, which gives other answers."""
+    family = _backbone_family(file)
+    if not family or not family.decision_names or "refzoo.format_version" in file.metadata:
+        return file
+    metadata = copy.copy(file.metadata)
+    for label, true_name in family.decision_names.pre_tokenizers.items():
+        if str(metadata.get(PRE_TOKENIZER)) == label:
+            metadata[PRE_TOKENIZER] = true_name
+    return replace(file, metadata=metadata)
 
 
 def recognise(file: Gguf) -> bool:
@@ -78,10 +102,10 @@ def read(file: Gguf) -> Checkpoint:
     with blame(file):
         keys = file.settings(f"{file.architecture}.")
         own = file.settings("refzoo.")
-        backbone = family.gguf.read(file, keys, family.config)
-        head_rows = UPSTREAM_HEAD if file.architecture == upstream_name(family) else PUBLISHER_HEAD
-        table = Table(family.backbone_rows(backbone) | head_rows)
         keys.expect({"decision.type": ("vllm-decision2", "decision2"), "pooling_type": 0, "embedding_length_out": 1})
+        backbone = family.gguf.read(file, keys, family.config)
+        head_rows = PUBLISHER_HEAD if _has_publishers_head(file) else UPSTREAM_HEAD
+        table = Table(family.backbone_rows(backbone) | head_rows)
         key_name = table.row("head.key.weight").name
         key_matrix = file.stored.get(key_name)
         require(key_matrix or "decision.head_dim" in keys, f"the tensor {key_name} is missing")
@@ -98,7 +122,7 @@ def read(file: Gguf) -> Checkpoint:
         )
         temperatures.refuse_unread()
         keys.refuse_unread()
-        weights = Weights(family.gguf.tensors(file, backbone), table.row)
+        weights = family.gguf.weights(file, backbone, table)
         return Checkpoint(file, config, lambda: weights, descriptive_metadata(file))
 
 
@@ -113,24 +137,34 @@ def write(export: Export[Decision2Config], path: Path) -> None:
     config = export.config
     backbone = config.backbone
     family = family_of(backbone)
-    architecture = upstream_name(family)
+    architecture = written_name(family)
     if not family.decision_names:
         cause = f"no other runtime knows a decision head on {backbone.model_type}"
         warnings.warn(f"{cause}, so only refzoo will load this file", stacklevel=2)
     keys: dict[str, Any] = {
         f"{architecture}.context_length": config.max_input_tokens,
         f"{architecture}.attention.layer_norm_epsilon": float(config.layer_norm_eps),
-        f"{architecture}.decision.type": "vllm-decision2",
-        "tokenizer.chat_template.systemone": SYSTEMONE,
-        "tokenizer.chat_templates": [*export.tokenizer.other_templates, "systemone"],
         "refzoo.max_position_embeddings": backbone.max_position_embeddings,
         "refzoo.max_options": config.max_options,
     }
+    if architecture == family.gguf.architecture:
+        cause = f"upstream llama.cpp's name for a decision head on {backbone.model_type} is unconfirmed"
+        warnings.warn(f"{cause}, so this file is in the publisher's dialect, which upstream refuses", stacklevel=2)
+        head_rows = PUBLISHER_HEAD
+        keys[f"{architecture}.decision.type"] = "decision2"
+        keys[f"{architecture}.decision.head_dim"] = config.head_dim
+        keys[f"{architecture}.embedding_length_out"] = 1
+        keys[f"{architecture}.pooling_type"] = 0
+    else:
+        head_rows = UPSTREAM_HEAD
+        keys[f"{architecture}.decision.type"] = "vllm-decision2"
+        keys["tokenizer.chat_template.systemone"] = SYSTEMONE
+        keys["tokenizer.chat_templates"] = [*export.tokenizer.other_templates, "systemone"]
     for kind, temperature in config.temperatures.items():
         keys[f"{architecture}.decision.temperature.{kind}"] = float(temperature)
     for count, offsets in config.score_bias.items():
         for level, offset in enumerate(offsets):
             keys[f"{architecture}.decision.score_bias.{count}.{level}"] = float(offset)
-    table = Table(family.backbone_rows(backbone) | UPSTREAM_HEAD)
+    table = Table(family.backbone_rows(backbone) | head_rows)
     tensors = entries(export, table, lambda name: "F32" if name.startswith("head.") else export.kind)
     write_backbone(export, path, backbone, architecture, keys, tensors)

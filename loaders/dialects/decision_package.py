@@ -111,7 +111,7 @@ def write(export: Export[Decision2Config], root: Path) -> None:
     write_weights(export, root / "backbone/model.safetensors", below, file_name)
     write_weights(export, root / "decision_head.safetensors", head, file_name, "F32")
     ids = token_id_settings(export.tokenizer)
-    backbone = family.folder.write(config.backbone, "Model") | ids
+    backbone = family.folder.write(config.backbone, family.folder.backbone_class) | ids
     write_json(root / "backbone/config.json", backbone | {"dtype": stored_dtype(export)})
     sizes = {"head_dim": config.head_dim, "max_options": config.max_options, "backbone_model_type": model_type}
     write_json(root / "decision_config.json", {"architecture": architecture_name(config.backbone)} | HEAD | sizes)

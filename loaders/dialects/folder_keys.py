@@ -2,14 +2,15 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from refzoo.models import DecoderConfig
 from refzoo.ops.errors import require
 
 from ..containers.settings import Settings
-from .folder_rope import read_rope, rope_keys
+from .folder_rope import RopeRules, read_rope, rope_keys
 from .own_fields import read_own_fields
 from .refusals import CLASSIFIER, SLIDING_WINDOW
 
@@ -41,6 +42,11 @@ class FolderKeys:
     """What transformers does for one family. The keys have the names of the config's fields."""
 
     class_prefix: str  # what stands before "ForCausalLM"
+    backbone_class: str = "Model"  # what follows it where there is no head
+    model_types: tuple[str, ...] = ()  # on the hub, the one to write first; by default the config's own
+    rope: RopeRules = RopeRules()
+    backbone_prefixes: tuple[str, ...] = ("model.", "")  # what may stand before the backbone's tensor names
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the prefixes of parts that refzoo does not run
     head_dim: int | None = None  # where the key is absent; None means the width over the heads
     has_window_switch: bool = False  # A window counts only with `use_sliding_window`, and then has a default.
     ignored: tuple[str, ...] = ()  # These flags of our config have no effect in transformers.
@@ -49,8 +55,7 @@ class FolderKeys:
         return kind(**self.shared_fields(settings, kind), **self.own_fields(settings, kind))
 
     def shared_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
-        for name in settings.texts("architectures", []):
-            require(not name.endswith(("Classification", "QuestionAnswering")), f"{name} has {CLASSIFIER}")
+        self.refuse_other_heads(settings)
         settings.expect(NEUTRAL)
         self.refuse_other_layers(settings)
         sizes = {key: settings.size(key) for key in SIZES}
@@ -65,7 +70,7 @@ class FolderKeys:
             "head_dim": head_dim,
             "max_position_embeddings": context,
             "rms_norm_eps": settings.number("rms_norm_eps", 1e-6),
-            "rope": read_rope(settings, head_dim, context),
+            "rope": read_rope(settings, self.rope, head_dim, context),
             "attention_bias": settings.get("attention_bias", bool, False),
             "attention_dropout": dropout,
             "mlp_bias": settings.get("mlp_bias", bool, False),
@@ -75,6 +80,10 @@ class FolderKeys:
     def own_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
         return read_own_fields(kind, settings, {})
 
+    def refuse_other_heads(self, settings: Settings) -> None:
+        for name in settings.texts("architectures", []):
+            require(not name.endswith(("Classification", "QuestionAnswering")), f"{name} has {CLASSIFIER}")
+
     def refuse_other_layers(self, settings: Settings) -> None:
         other = set(settings.texts("layer_types", [])) - {"full_attention"}
         require(not other, f"layer_types has {', '.join(sorted(other))}: {SLIDING_WINDOW}")
@@ -83,15 +92,16 @@ class FolderKeys:
             switched_on = settings.get("use_sliding_window", bool, not self.has_window_switch)
             require(not switched_on, f"use_sliding_window or sliding_window is set: {SLIDING_WINDOW}")
 
-    def write(self, config: DecoderConfig, class_suffix: str) -> dict[str, Any]:
+    def write(self, config: DecoderConfig, head: str) -> dict[str, Any]:
+        """`head` is the end of transformers' class name."""
         keys = {key: value for key, value in vars(config).items() if key != "rope"}
         if lost := [key for key in self.ignored if keys[key]]:
             cause = f"transformers does not apply {' or '.join(lost)} to {config.model_type}"
             warnings.warn(f"{cause}, so only refzoo will run this folder correctly", stacklevel=2)
         return {
-            "architectures": [self.class_prefix + class_suffix],
-            "model_type": config.model_type,
+            "architectures": [self.class_prefix + head],
+            "model_type": self.model_types[0] if self.model_types else config.model_type,
             "hidden_act": "silu",
             **keys,
-            **rope_keys(config.rope, config.head_dim),
+            **rope_keys(config.rope, self.rope, config.head_dim),
         }

@@ -4,7 +4,7 @@ import math
 import warnings
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,17 +20,24 @@ PARTIAL_ROTATION = (
 OTHER_RUNTIMES_KEYS = ("attn_factor", "extrapolation_factor")  # vLLM reads these for YaRN, and transformers does not.
 
 
-def read_rope(settings: Settings, head_dim: int, context: int) -> RopeConfig:
+class RopeRules(NamedTuple):
+    """What transformers does with one family's RoPE keys."""
+
+    default_share: float | None = None  # of a head that turns; None where it ignores `partial_rotary_factor`
+    harmless: tuple[str, ...] = ()  # keys that change nothing for text
+
+
+def read_rope(settings: Settings, rules: RopeRules, head_dim: int, context: int) -> RopeConfig:
     # As in transformers, the older `rope_scaling` wins, and top-level keys fill its gaps.
     rope = settings.section("rope_scaling" if settings.raw("rope_scaling", {}) else "rope_parameters")
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
     base = 10_000.0
     for place in (settings.section("rope_parameters"), settings, rope):
         base = place.number("rope_theta", base)
-    share = rope.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1.0))
+    share = rope.number("partial_rotary_factor", settings.number("partial_rotary_factor", rules.default_share or 1.0))
     width = int(head_dim * share + 1e-9)
     require(width > 0, "partial_rotary_factor leaves no channel to turn")
-    if width != head_dim:
+    if width != head_dim and rules.default_share is None:
         warnings.warn(PARTIAL_ROTATION, stacklevel=2)
     key = "original_max_position_embeddings"
     original = settings.size(key, rope.size(key, context))
@@ -48,7 +55,7 @@ def read_rope(settings: Settings, head_dim: int, context: int) -> RopeConfig:
         raise RefzooError(f"{rope.prefix}rope_type = {kind} is not supported; default, linear, llama3 and yarn are")
     else:
         rope.expect({"factor": 1})
-    rope.refuse_unread(harmless=("finetuned",))
+    rope.refuse_unread(harmless=("finetuned", *rules.harmless))
     return config
 
 
@@ -69,8 +76,13 @@ def _read_yarn(rope: Settings, original: int, context: int) -> Yarn:
     return Yarn(factor, original, fast, slow, rope.get("truncate", bool, True), magnitude)
 
 
-def rope_keys(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
-    parameters = _parameters(_name_factors(rope, head_dim), head_dim)
+def rope_keys(rope: RopeConfig, rules: RopeRules, head_dim: int) -> dict[str, Any]:
+    parameters = _parameters(_name_factors(rope, head_dim))
+    share = (rope.width or head_dim) / head_dim
+    if share != 1 or rules.default_share is not None:
+        parameters["partial_rotary_factor"] = share
+    if share != 1 and rules.default_share is None:
+        warnings.warn(PARTIAL_ROTATION, stacklevel=2)
     # transformers 4 knows only `rope_theta` and `rope_scaling`, and would silently take its own defaults.
     keys = {"rope_parameters": parameters, "rope_theta": rope.base}
     if parameters["rope_type"] != "default":
@@ -78,14 +90,11 @@ def rope_keys(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
     return keys
 
 
-def _parameters(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
+def _parameters(rope: RopeConfig) -> dict[str, Any]:
     scalings = [rope.scale != 1, rope.llama3 is not None, rope.yarn is not None]
     expressible = rope.pairing == "half" and not rope.factors and scalings.count(True) <= 1
     require(expressible, f"config.json cannot express {rope}; save a GGUF")
     keys: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.base}
-    if rope.width and rope.width != head_dim:
-        warnings.warn(PARTIAL_ROTATION, stacklevel=2)
-        keys["partial_rotary_factor"] = rope.width / head_dim
     if rope.scale != 1:
         keys |= {"rope_type": "linear", "factor": 1 / rope.scale}
     if scaling := rope.llama3 or rope.yarn:

@@ -9,6 +9,7 @@ from refzoo.models import DecoderConfig
 from refzoo.ops import RopeConfig
 from refzoo.ops.errors import require
 
+from ..checkpoint import Weights, set_aside
 from ..containers.gguf_reader import ROPE_FACTORS
 from ..containers.settings import Settings
 from ..containers.sources import Gguf
@@ -16,6 +17,7 @@ from ..containers.stored import Stored
 from .gguf_rope import has_own_ramp, read_rope, rope_keys
 from .own_fields import own_field_keys, read_own_fields
 from .refusals import CLASSIFIER, EXPERTS, SLIDING_WINDOW
+from .tables import Table
 
 SIZES = {
     "hidden_size": "embedding_length",
@@ -49,6 +51,7 @@ class GgufKeys:
     rope_base: float | None = None  # where the key is absent; None makes it required
     applies_biases: bool = True
     applies_rope_factors: bool = True
+    turns_parts: bool = False  # whether it applies a rotated width below the head size
 
     def read(self, file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
         return kind(**self.shared_fields(file, keys), **read_own_fields(kind, keys, self.own_keys))
@@ -74,7 +77,7 @@ class GgufKeys:
         return {
             **sizes,
             "vocab_size": _vocabulary_size(file, keys),
-            "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+            "num_key_value_heads": _shared_heads(keys, heads),
             "head_dim": head_dim,
             "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
             "rope": read_rope(file, keys, plain, head_dim, sizes["max_position_embeddings"]),
@@ -83,11 +86,20 @@ class GgufKeys:
             "tie_word_embeddings": "output.weight" not in stored,
         }
 
-    def tensors(self, file: Gguf, config: DecoderConfig) -> dict[str, Stored]:
-        """Those that the maths uses, with each joined tensor taken apart."""
+    def weights(self, file: Gguf, config: DecoderConfig, table: Table) -> Weights:
+        stored = {name: tensor for name, tensor in file.stored.items() if name != ROPE_FACTORS}
+        blocks = file.settings(f"{file.architecture}.").size("block_count")
+        used, skipped = set_aside(stored, lambda name: self.skipped(name, range(config.num_hidden_layers, blocks)))
+        return Weights(self.taken_apart(used, config), table.row, skipped)
+
+    def skipped(self, name: str, further_blocks: range) -> str | None:
+        """The part that a tensor belongs to, if it is not run. The file has `further_blocks` past the model's."""
+        return None
+
+    def taken_apart(self, tensors: Mapping[str, Stored], config: DecoderConfig) -> dict[str, Stored]:
+        """The tensors under the table's names, with each joined one taken apart."""
         queries = config.num_attention_heads * config.head_dim
         shared = config.num_key_value_heads * config.head_dim
-        tensors = {name: tensor for name, tensor in file.stored.items() if name != ROPE_FACTORS}
         return take_apart(tensors, "attn_qkv", {"attn_q": queries, "attn_k": shared, "attn_v": shared})
 
     def write(self, config: DecoderConfig) -> dict[str, Any]:
@@ -101,14 +113,17 @@ class GgufKeys:
             "attention.value_length": config.head_dim,
             "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
             **rope_keys(config.rope, config.head_dim),
-            **own_field_keys(config, self.own_keys),
+            **self.own_field_keys(config),
         }
+
+    def own_field_keys(self, config: DecoderConfig) -> dict[str, Any]:
+        return own_field_keys(config, self.own_keys)
 
     def not_applied(self, config: DecoderConfig) -> list[str]:
         """The settings of `config` that llama.cpp would ignore."""
         rope = config.rope
         lost = {
-            "a rotated width below the head size": rope.width not in (None, config.head_dim),
+            "a rotated width below the head size": rope.width not in (None, config.head_dim) and not self.turns_parts,
             "YaRN betas or rounding of its own": rope.yarn and has_own_ramp(rope.yarn),
             "RoPE factors": (rope.llama3 or rope.factors) and not self.applies_rope_factors,
             "biases": (config.attention_bias or config.mlp_bias) and not self.applies_biases,
@@ -124,6 +139,14 @@ def _rotated_width(file: Gguf, keys: Settings, head_dim: int, even_share: int) -
         warnings.warn(f"{file}: {cause}; all {head_dim} channels of a head are turned", stacklevel=2)
         return head_dim
     return width
+
+
+def _shared_heads(keys: Settings, heads: int) -> int:
+    key = "attention.head_count_kv"
+    counts = keys.raw(key, heads)
+    if isinstance(counts, list):  # A list with one for each layer has 0 for those that do not attend.
+        return Settings({key: [count for count in counts if count != 0]}, keys.prefix).size(key)
+    return keys.size(key, heads)
 
 
 def _vocabulary_size(file: Gguf, keys: Settings) -> int:

@@ -27,9 +27,9 @@ def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str])
 
     found = {}
     for name, our_shape in export.shapes.items():
-        file_name, transform = table.row(name)
+        file_name, transform, fixed_kind = table.row(name)
         shape = transform.shape_in_file(our_shape)
-        kind = kind_of(name) if len(shape) > 1 else "F32"
+        kind = fixed_kind or (kind_of(name) if len(shape) > 1 else "F32")
         fits = prod(shape[-1:]) % block_size(kind)[0] == 0
         found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
     return found

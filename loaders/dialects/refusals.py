@@ -10,15 +10,12 @@ CLASSIFIER = "a classifier head, which is not supported; use the language model 
 ADAPTER = "this is an adapter package, not a whole model; merge the adapter into its base model and load that"
 NO_ENCODER = "a model loaded with encoder=False cannot be saved"
 EXPERTS = "mixtures of experts (MoE) are not supported; use a dense model, such as Qwen/Qwen3-0.6B"
-QWEN35 = "Qwen3.5 backbones are not supported; use a Qwen3 model, or Decision-2.0-Kai-0.6B, which is built on one"
 
 
 def refuse_model_type(name: str, families: Iterable[str]) -> RefzooError:
     """`name` is a `model_type` or a `general.architecture`."""
     plain = name.lower().replace("_", "").replace(".", "")
-    if "qwen35" in plain:
-        reason = QWEN35
-    elif "moe" in plain or plain == "mixtral":
+    if "moe" in plain or plain == "mixtral":
         reason = EXPERTS
     elif plain == "cohereasrv2":
         reason = "Cohere Transcribe 2.0 is another network; use CohereLabs/cohere-transcribe-03-2026"

@@ -43,6 +43,32 @@ class ReorderedRows(Transform):
 
 
 @dataclass(frozen=True)
+class ReorderedColumns(Transform):
+    """The same for columns. A packed matrix keeps the file's order, since its blocks run along the rows."""
+
+    order: Callable[[int], Tensor]
+
+    def read(self, stored: Stored, shape: Shape) -> Stored:
+        return replace(stored, column_order=self.order(shape[1]))
+
+    def write(self, values: Tensor) -> Tensor:
+        return values.cpu()[:, self.order(values.shape[1]).argsort()]
+
+
+class Squeezed(Transform):
+    """The file leaves out our second axis, whose length is 1."""
+
+    def shape_in_file(self, shape: Shape) -> Shape:
+        return (shape[0], *shape[2:])
+
+    def read(self, stored: Stored, shape: Shape) -> Stored:
+        return replace(stored, shape=shape)
+
+    def write(self, values: Tensor) -> Tensor:
+        return values.squeeze(1)
+
+
+@dataclass(frozen=True)
 class OtherValues(Transform):
     """The file holds a function of our values. Both directions work in float32, and the tensor is never packed."""
 
@@ -56,9 +82,27 @@ class OtherValues(Transform):
         return self.to_file(values.float())
 
 
+@dataclass(frozen=True)
+class InTurn(Transform):
+    """Two transforms of different kinds, in the order in which a writer applies them."""
+
+    first: Transform
+    second: Transform
+
+    def shape_in_file(self, shape: Shape) -> Shape:
+        return self.second.shape_in_file(self.first.shape_in_file(shape))
+
+    def read(self, stored: Stored, shape: Shape) -> Stored:
+        return self.first.read(self.second.read(stored, self.first.shape_in_file(shape)), shape)
+
+    def write(self, values: Tensor) -> Tensor:
+        return self.second.write(self.first.write(values))
+
+
 class Row(NamedTuple):
     name: str
     transform: Transform = Transform()
+    kind: str | None = None  # where other programs read this tensor in one type only
 
 
 Rows = Mapping[str, str | Row]  # A bare name stands for a row with no transform.
@@ -73,7 +117,7 @@ class Table:
     def find(self, name: str) -> Row | None:
         """The row for exactly this name, with its numbers put in."""
         row = self.rows.get(_NUMBER.sub("{}", name))
-        return None if row is None else Row(row.name.format(*_NUMBER.findall(name)), row.transform)
+        return None if row is None else row._replace(name=row.name.format(*_NUMBER.findall(name)))
 
     def row(self, name: str) -> Row:
         """The row for one of our tensors: its own, or else its module's."""
@@ -81,7 +125,7 @@ class Table:
             return own
         module, _, leaf = name.rpartition(".")
         if shared := self.find(module):
-            return Row(f"{shared.name}.{leaf}", shared.transform)
+            return shared._replace(name=f"{shared.name}.{leaf}")
         raise RefzooError(f"the table of tensor names has no row for {name}")
 
     def inverse(self) -> "Table":
@@ -91,4 +135,4 @@ class Table:
 
 def within(ours: str, theirs: str, rows: Rows) -> dict[str, Row]:
     """The rows with a prefix on each side."""
-    return {ours + name: Row(theirs + row.name, row.transform) for name, row in Table(rows).rows.items()}
+    return {ours + name: row._replace(name=theirs + row.name) for name, row in Table(rows).rows.items()}

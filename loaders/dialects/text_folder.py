@@ -4,16 +4,19 @@ from pathlib import Path
 
 from refzoo.models import DecoderConfig
 
-from ..checkpoint import Checkpoint, Export, Weights
+from ..checkpoint import Checkpoint, Export, Weights, set_aside
 from ..containers.folders import Folder
 from ..containers.json_files import write_json
 from ..containers.settings import Settings
-from ..families import FAMILIES, family_of
+from ..containers.stored import Stored
+from ..families import FAMILIES, family_of, family_on_hub
 from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
+from .folder_keys import FolderKeys
 from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from .refusals import refuse_model_type
 from .tables import Row
 
+RECOMPUTED = "rotary_emb.inv_freq"
 SAMPLING = {
     "temperature": "sampling.temp",
     "top_k": "sampling.top_k",
@@ -25,7 +28,7 @@ SAMPLING = {
 
 def recognise(folder: Folder) -> bool:
     with folder.settings("config.json") as settings:
-        return settings.get("model_type", str, "") in FAMILIES
+        return family_on_hub(settings.get("model_type", str, "")) is not None
 
 
 def read(folder: Folder) -> Checkpoint:
@@ -37,20 +40,27 @@ def read(folder: Folder) -> Checkpoint:
         sampled = generation.values if generation.values.get("do_sample") else {}
         metadata |= {ours: sampled[key] for key, ours in SAMPLING.items() if key in sampled}
 
-    def weights() -> Weights:
-        stored = {name: tensor for name, tensor in folder.tensors().items() if not name.endswith("rotary_emb.inv_freq")}
-        if "embed_tokens.weight" in stored:  # The backbone was saved without its head.
-            return Weights(stored, lambda name: Row(name.removeprefix("model.")))
-        return Weights(stored, Row)
+    return Checkpoint(folder, config, lambda: backbone_weights(folder.tensors(), family_of(config).folder), metadata)
 
-    return Checkpoint(folder, config, weights, metadata)
+
+def backbone_weights(stored: dict[str, Stored], keys: FolderKeys) -> Weights:
+    def part_of(name: str) -> str | None:
+        return next((part for prefix, part in keys.skipped.items() if name.startswith(prefix)), None)
+
+    used, skipped = set_aside({name: stored[name] for name in stored if not name.endswith(RECOMPUTED)}, part_of)
+    prefix = next((prefix for prefix in keys.backbone_prefixes if f"{prefix}embed_tokens.weight" in used), "model.")
+
+    def row(name: str) -> Row:
+        return Row(prefix + name.removeprefix("model.") if name.startswith("model.") else name)
+
+    return Weights(used, row, skipped)
 
 
 def read_backbone(settings: Settings) -> DecoderConfig:
     model_type = settings.get("model_type", str)
-    if model_type not in FAMILIES:
+    family = family_on_hub(model_type)
+    if family is None:
         raise refuse_model_type(model_type, FAMILIES)
-    family = FAMILIES[model_type]
     return family.folder.read(settings, family.config)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from refzoo.models import DecoderConfig
 from refzoo.ops.errors import blame
 
-from ..checkpoint import Checkpoint, Config, Export, Weights
+from ..checkpoint import Checkpoint, Config, Export
 from ..containers.gguf_reader import ROPE_FACTORS
 from ..containers.gguf_writer import Entry, plain_entry
 from ..containers.sources import Gguf
@@ -38,7 +38,7 @@ def read(file: Gguf) -> Checkpoint:
         if keys.number(UNUSED_EPSILON, config.rms_norm_eps) != config.rms_norm_eps:
             warnings.warn(f"{file}: {keys.prefix}{UNUSED_EPSILON} is ignored, as in llama.cpp", stacklevel=2)
         keys.refuse_unread()
-        weights = Weights(family.gguf.tensors(file, config), table(config).row)
+        weights = family.gguf.weights(file, config, table(config))
         return Checkpoint(file, config, lambda: weights, descriptive_metadata(file))
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from refzoo.models import DecoderConfig
 from refzoo.ops.errors import require
 
-from . import llama, qwen3
+from . import llama, qwen3, qwen3_5
 from .family import Family
 
-__all__ = ["FAMILIES", "Family", "family_in_gguf", "family_of", "register"]
+__all__ = ["FAMILIES", "Family", "family_in_gguf", "family_of", "family_on_hub", "register"]
 
 FAMILIES: dict[str, Family[Any]] = {}  # by `model_type`
 
@@ -26,9 +26,15 @@ def family_of(config: DecoderConfig) -> Family[DecoderConfig]:
     return FAMILIES[config.model_type]
 
 
+def family_on_hub(model_type: str) -> Family[DecoderConfig] | None:
+    others = (family for family in FAMILIES.values() if model_type in family.folder.model_types)
+    return FAMILIES.get(model_type) or next(others, None)
+
+
 def family_in_gguf(architecture: str) -> Family[DecoderConfig] | None:
     return next((family for family in FAMILIES.values() if family.gguf.architecture == architecture), None)
 
 
 register(qwen3.FAMILY)
+register(qwen3_5.FAMILY)
 register(llama.FAMILY)

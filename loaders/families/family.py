@@ -1,6 +1,6 @@
 """The record that says all that refzoo needs to know about a family of text backbones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -28,7 +28,9 @@ class DecisionNames(NamedTuple):
     """What other programs call a Decision 2.0 model on one backbone."""
 
     package: str  # the start of `architecture` in decision_config.json
-    gguf: str  # upstream llama.cpp's architecture
+    gguf: str | None  # upstream llama.cpp's architecture; with None, the publisher's dialect is written
+    known_by: str | None = None  # a key that tells an upstream file on this backbone, whatever its architecture
+    pre_tokenizers: Mapping[str, str] = {}  # from a wrong name in the published GGUFs to the packages' own
 
 
 @dataclass(frozen=True, kw_only=True)

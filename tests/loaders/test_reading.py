@@ -99,7 +99,11 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, factor):
 @pytest.mark.parametrize(
     ("architecture", "file", "changes", "message"),
     [
-        ("qwen3", "config.json", {"model_type": "qwen3_5_text"}, "Qwen3.5"),
+        ("qwen3", "config.json", {"model_type": "qwen3_5_moe_text"}, "mixtures of experts"),
+        ("qwen3_5", "config.json", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", "config.json", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", "config.json", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
+        ("qwen3_5", "config.json", {"num_hidden_layers": 10**9}, "layers"),
         ("qwen3", "config.json", {"model_type": "qwen3_moe"}, "mixtures of experts"),
         ("qwen3", "config.json", {"architectures": ["Qwen3ForSequenceClassification"]}, "classifier"),
         ("qwen3", "config.json", {"use_sliding_window": True, "sliding_window": 8}, "sliding"),
@@ -114,7 +118,7 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, factor):
         ("qwen3", "config.json", {"refzoo": {"format_version": 2}}, "newer refzoo"),
         ("decision2", "config.json", {"adapter": {"config": "x"}}, "adapter"),
         ("decision2", "config.json", {"model_config": "../x.json"}, "outside"),
-        ("decision2", "backbone/config.json", {"model_type": "qwen3_5_text"}, "Qwen3.5"),
+        ("decision2", "backbone/config.json", {"model_type": "gemma"}, "gemma"),
         ("decision2", "decision_config.json", {"prompt_version": "v0"}, "prompt_version"),
         ("decision2", "decision_config.json", {"readout": "label_token"}, "readout"),
         ("decision2", "score_bias.json", {"offsets": {"3": [1, 2]}}, "3 numbers"),
@@ -132,7 +136,11 @@ def test_folder_settings_are_refused_by_name(folder, architecture, file, changes
 @pytest.mark.parametrize(
     ("architecture", "keys", "message"),
     [
-        ("qwen3", {"general.architecture": "qwen35"}, "Qwen3.5"),
+        ("qwen3", {"general.architecture": "qwen35moe"}, "experts"),
+        ("qwen3_5", {"qwen35.ssm.v_head_reordered": False}, "v_head_reordered"),
+        ("qwen3_5", {"prism.hadamard.size": 64}, "prism.hadamard.size"),
+        ("qwen3_5", {"qwen35.decision.type": "another"}, "decision.type"),
+        ("qwen3_5", {"qwen35.nextn_predict_layers": 3}, "nextn_predict_layers"),
         ("qwen3", {"general.architecture": "cohere-transcribe"}, "CrispASR"),
         ("qwen3", {"general.type": "adapter"}, "adapter"),
         ("llama", {"llama.expert_count": 8}, "experts"),

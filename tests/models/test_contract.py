@@ -17,7 +17,7 @@ from refzoo.loaders.families import FAMILIES
 from refzoo.tiny_models import tiny_model
 from training_data import CHATS, DECISIONS
 
-pytestmark = pytest.mark.filterwarnings("ignore:no other runtime", "ignore:the score bias")
+pytestmark = pytest.mark.filterwarnings("ignore:no other runtime", "ignore:the score bias", "ignore:upstream llama.cpp")
 IDS = torch.randint(400, (3, 70), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPTS = [IDS[0], IDS[1][:1], IDS[2][:33]]
 
@@ -119,7 +119,7 @@ def test_a_mask_over_branches_is_obeyed_or_refused(language):
 @pytest.mark.parametrize("piece", [8, 512])
 @torch.no_grad()
 def test_branched_equals_alone_and_the_trunk_runs_once(family, device, piece):
-    module = under("decision", family, device).module
+    module = under("decision", family, device).module.double()  # Rounding then hides no leak, however small.
     rows = [Row(IDS[0][:40] + IDS[1][start:stop], [41, 43]) for start, stop in ((0, 30), (30, 36), (40, 49))]
     requests = [rows, [Row(IDS[2][:12], [3, 7, 9])], [Row(IDS[2][:5], [1, 2])]]
     with refzoo.capture(module, "model.norm") as seen:
@@ -128,7 +128,7 @@ def test_branched_equals_alone_and_the_trunk_runs_once(family, device, piece):
     for asked, logits in zip(requests, results, strict=True):
         for row, branched in zip(asked, logits, strict=True):
             parts = (torch.tensor([part], device=device) for part in (row.ids, row.option_rows, row.query_row))
-            close(branched, module(*parts)[0])
+            close(branched, module(*parts)[0], 1e-11)
 
 
 @pytest.mark.parametrize("quant", [None, "f32"])
@@ -160,7 +160,7 @@ def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
 def test_a_golden_replays_and_finds_a_fault(files, tmp_path):
     model, paths = files
     given = {"prompt": "It is what you have", "steps": 2} if model.task == "text" else {"request": REQUEST}
-    patterns = ["model.layers.*", "model.layers.*.self_attn"]
+    patterns = ["model.layers.*", "model.layers.*.*_attn"]
     golden = refzoo.golden(paths["f32"], tmp_path / "golden", **given, patterns=patterns)
     tensors = load_file(golden)
     assert refzoo.assert_matches(golden, tensors).method == "replay"

@@ -34,6 +34,8 @@ class Matrix:
         self.device = device
         self.rows = stored.shape[0]
         self.columns = stored.numel // self.rows
+        # The parts keep the file's order of columns. Our column j is their column `column_order[j]`.
+        self.column_order = None if stored.column_order is None else stored.column_order.to(device)
         self.parts = self.allocate(stored, device)
         flat = replace(stored, shape=(self.rows, self.columns))
         reordered = None if stored.row_order is None else flat.raw()[stored.row_order]
@@ -77,12 +79,18 @@ class Matrix:
         return dequantize(self.parts[0].index_select(0, ids), self.kind).float()
 
     def pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
+        for rows, piece in self._stored_pieces(values):
+            yield rows, piece if self.column_order is None else piece[:, self.column_order]
+
+    def _stored_pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
         step = self.piece_rows(values)
         for start in range(0, self.rows, step):
             yield slice(start, start + step), self.values(start, min(start + step, self.rows))
 
     def multiply(self, x: Tensor) -> Tensor:
         """x [n, columns] · Wᵀ, in float32 or float64."""
+        if self.column_order is not None:
+            x = torch.empty_like(x).index_copy_(1, self.column_order, x)
         y = x.new_empty(len(x), self.rows)
         descriptor = self.descriptor
         if descriptor and x.dtype == torch.float32 and self.kernel_is_faster(len(x)):
@@ -92,7 +100,7 @@ class Matrix:
             program.product(self.kind, descriptor, x.contiguous(), y)
             program.run()
         else:
-            for rows, piece in self.pieces():
+            for rows, piece in self._stored_pieces():
                 torch.mm(x, piece.to(x.dtype).T, out=y[:, rows])
         return y
 

@@ -83,6 +83,7 @@ class Fusion:
             descriptor = layer.matrix.descriptor
             if descriptor is None:
                 raise Unfusable(f"there is no kernel for {kind}")
+            self.need(layer.matrix.column_order is None, layer, "keeps its columns in another order")
         else:
             kind = "F32"
             rows = len(layer.weight)

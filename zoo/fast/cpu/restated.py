@@ -20,7 +20,7 @@ DIGESTS = {
     "refzoo.models.decoder": "2b7b17aebbb0b062",
     "refzoo.models.parts": "0d274ed2c77eb9ec",
     "refzoo.ops.feed_forward": "02b866cdca738094",
-    "refzoo.ops.norms": "209aa035cda51501",
+    "refzoo.ops.norms": "07dce0f6be8d3cb3",
     "refzoo.ops.rope": "133c5b94498442bb",
 }
 

@@ -1,0 +1,213 @@
+"""Qwen3.5 in files. Only its text model is run: not the vision tower, nor the multi-token prediction (MTP) block."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refzoo.models import DecoderConfig, Qwen3_5, Qwen3_5Config
+from refzoo.models.qwen3_5 import FULL, LINEAR, every_nth_attends
+from refzoo.ops import RopeConfig
+from refzoo.ops.errors import require
+
+from ..containers.settings import Settings
+from ..containers.sources import Gguf
+from ..containers.stored import Stored
+from ..dialects.folder_keys import FolderKeys
+from ..dialects.folder_rope import RopeRules
+from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys, take_apart
+from ..dialects.tables import InTurn, OtherValues, ReorderedColumns, ReorderedRows, Row, Rows, Squeezed
+from .family import TINY_SIZES, DecisionNames, Family
+
+MOST_LAYERS = 2**16  # A count past this is refused before a list of that length is made.
+MTP = "the multi-token prediction block"
+VISION = "the vision tower"
+LINEAR_SIZES = {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+# These GGUF keys concern images alone. For text, M-RoPE's three positions are equal, so its sections change nothing.
+ABOUT_IMAGES = ("rope.dimension_sections", "rope.mrope_", "mrope_", "vision", "image_token_id", "video_token_id")
+
+
+def mrope_sections(config: DecoderConfig) -> list[int]:
+    """The frequencies are dealt to time, row and column in turn. llama.cpp leaves any that they miss unturned."""
+    pairs = (config.rope.width or config.head_dim) // 2
+    return [len(range(first, pairs, 3)) for first in range(3)]
+
+
+def _layer_types(layers: int, interval: int) -> tuple[str, ...]:
+    require(layers <= MOST_LAYERS, f"the config has {layers:,} layers")
+    return every_nth_attends(layers, interval)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3_5Folder(FolderKeys):
+    def read(self, settings: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
+        """The published config has the text model's under `text_config`, and either may tie the embeddings."""
+        self.refuse_other_heads(settings)
+        text = settings.section("text_config") if "text_config" in settings else settings
+        config = super().read(text, kind)
+        return replace(config, tie_word_embeddings=True) if settings.get("tie_word_embeddings", bool, False) else config
+
+    def own_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
+        # `output_gate_type` names the SiLU in the DeltaNet's gated norm, and not attention's gate.
+        settings.expect({"attn_output_gate": True, "output_gate_type": ("swish", "silu", True)})
+        by_interval = _layer_types(settings.size("num_hidden_layers"), settings.size("full_attention_interval", 4))
+        return super().own_fields(settings, kind) | {
+            "layer_types": tuple(settings.texts("layer_types", [*by_interval]))
+        }
+
+    def refuse_other_layers(self, settings: Settings) -> None:
+        """The config checks its own `layer_types`."""
+        settings.expect({"use_sliding_window": False})
+
+    def write(self, config: DecoderConfig, head: str) -> dict[str, Any]:
+        keys = super().write(config, head)
+        keys["rope_parameters"] |= {"mrope_section": mrope_sections(config), "mrope_interleaved": True}
+        return keys | {"attn_output_gate": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3_5Gguf(GgufKeys):
+    def read(self, file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
+        rotated = [key for key in file.metadata if key.startswith("prism.hadamard.")]
+        require(not rotated, f"{', '.join(rotated[:3])}: weights in a rotated basis are not supported")
+        keys.expect({"ssm.v_head_reordered": True})
+        for key in [key for key in keys.values if key.startswith(ABOUT_IMAGES)]:
+            keys.raw(key)
+        shared = self.shared_fields(file, keys)
+        shared["num_hidden_layers"] -= keys.get("nextn_predict_layers", int, 0)
+        require(
+            0 < shared["num_hidden_layers"] <= keys.size("block_count"), f"{keys.prefix}nextn_predict_layers is wrong"
+        )
+        sizes = keys.sizes(LINEAR_SIZES)
+        value_dim, rest = divmod(keys.size("ssm.inner_size"), sizes["linear_num_value_heads"])
+        require(value_dim and not rest, f"{keys.prefix}ssm.inner_size is no multiple of ssm.time_step_rank")
+        layer_types = self.layer_types(keys, shared["num_hidden_layers"])
+        return Qwen3_5Config(**shared, **sizes, linear_value_head_dim=value_dim, layer_types=layer_types)
+
+    def layer_types(self, keys: Settings, layers: int) -> tuple[str, ...]:
+        by_interval = _layer_types(layers, keys.size("full_attention_interval", 4))
+        shared_heads = keys.raw("attention.head_count_kv", 1)
+        if "attention.recurrent_layers" in keys:
+            return tuple(LINEAR if is_so else FULL for is_so in keys.get("attention.recurrent_layers", list)[:layers])
+        if isinstance(shared_heads, list) and 0 in shared_heads:  # Ollama gives its linear layers none.
+            return tuple(FULL if count else LINEAR for count in shared_heads[:layers])
+        return by_interval
+
+    def skipped(self, name: str, further_blocks: range) -> str | None:
+        block = re.match(r"blk\.(\d{1,9})\.", name)
+        if name.startswith("mtp.") or (block and int(block[1]) in further_blocks):
+            return MTP
+        return VISION if name.startswith(("v.", "mm.")) else None
+
+    def taken_apart(self, tensors: Mapping[str, Stored], config: DecoderConfig) -> dict[str, Stored]:
+        """Newer converters join two pairs of projections, and Ollama's has its own name for `dt_bias`."""
+        assert isinstance(config, Qwen3_5Config)
+        heads = config.linear_num_value_heads
+        values = heads * config.linear_value_head_dim
+        mixed = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
+        renamed = {re.sub(r"\.ssm_dt$", ".ssm_dt.bias", name): tensor for name, tensor in tensors.items()}
+        require(len(renamed) == len(tensors), "a layer has both ssm_dt and ssm_dt.bias")
+        tensors = take_apart(renamed, "attn_qkv_gate", {"attn_qkv": mixed, "attn_gate": values})
+        return take_apart(tensors, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+
+    def own_field_keys(self, config: DecoderConfig) -> dict[str, Any]:
+        assert isinstance(config, Qwen3_5Config)
+        kinds = config.layer_types
+        interval = kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1
+        if kinds != every_nth_attends(len(kinds), interval):
+            cause = "these layer types follow no interval"
+            warnings.warn(f"{cause}, so llama.cpp needs a build that reads attention.recurrent_layers", stacklevel=2)
+        if config.linear_key_head_dim != config.linear_value_head_dim:
+            cause = "llama.cpp needs linear keys and values of one width"
+            warnings.warn(f"{cause}, so only refzoo will load this file", stacklevel=2)
+        return {
+            **{key: getattr(config, name) for name, key in LINEAR_SIZES.items()},
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "full_attention_interval": interval,
+            "attention.recurrent_layers": [kind == LINEAR for kind in kinds],
+            "rope.dimension_sections": [*mrope_sections(config), 0],
+        }
+
+
+def tiled_order(config: Qwen3_5Config, per_head: int, count: int) -> Tensor:
+    """Where each of `count` rows lies in a GGUF, whose last rows are `per_head` for each value head.
+
+    Our value heads that share a key head stand together. llama.cpp deals them out: place p has key head p mod K.
+    """
+    key_heads = config.linear_num_key_heads
+    first = count - config.linear_num_value_heads * per_head
+    places = torch.arange(first, count).view(-1, key_heads, per_head)
+    return torch.cat((torch.arange(first), places.transpose(0, 1).flatten()))
+
+
+def _a_log(rate: Tensor) -> Tensor:
+    require((rate <= 0).all(), "ssm_a must be −exp(A_log), and this one is not negative; convert the model again")
+    return (-rate).log()
+
+
+PLUS_ONE = OtherValues(from_file=lambda weight: weight - 1, to_file=lambda weight: weight + 1)
+NEGATIVE_EXP = OtherValues(from_file=_a_log, to_file=lambda a_log: -a_log.exp())
+
+
+def block_rows(config: Qwen3_5Config) -> Rows:
+    by_head = ReorderedRows(partial(tiled_order, config, 1))
+    by_value = partial(tiled_order, config, config.linear_value_head_dim)
+    return {
+        **BLOCK_ROWS,
+        "input_layernorm": Row("attn_norm", PLUS_ONE),
+        "post_attention_layernorm": Row("post_attention_norm", PLUS_ONE),
+        "self_attn.q_norm": Row("attn_q_norm", PLUS_ONE),
+        "self_attn.k_norm": Row("attn_k_norm", PLUS_ONE),
+        "linear_attn.in_proj_qkv": Row("attn_qkv", ReorderedRows(by_value)),
+        "linear_attn.in_proj_z": Row("attn_gate", ReorderedRows(by_value)),
+        "linear_attn.in_proj_b": Row("ssm_beta", by_head),
+        "linear_attn.in_proj_a": Row("ssm_alpha", by_head),
+        "linear_attn.conv1d": Row("ssm_conv1d", InTurn(ReorderedRows(by_value), Squeezed()), kind="F32"),
+        "linear_attn.A_log": Row("ssm_a", InTurn(by_head, NEGATIVE_EXP)),
+        "linear_attn.dt_bias": Row("ssm_dt.bias", by_head),
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": Row("ssm_out", ReorderedColumns(by_value)),
+    }
+
+
+FAMILY = Family(
+    config=Qwen3_5Config,
+    language_model=Qwen3_5,
+    folder=Qwen3_5Folder(
+        class_prefix="Qwen3_5",
+        backbone_class="TextModel",
+        model_types=("qwen3_5_text", "qwen3_5"),
+        head_dim=256,
+        rope=RopeRules(default_share=0.25, harmless=("mrope_section", "mrope_interleaved")),
+        ignored=("mlp_bias",),
+        backbone_prefixes=("model.", "model.language_model.", "language_model.", ""),
+        skipped={"model.visual.": VISION, "visual.": VISION, "mtp.": MTP},
+    ),
+    gguf=Qwen3_5Gguf(architecture="qwen35", applies_biases=False, applies_rope_factors=False, turns_parts=True),
+    block_rows=block_rows,
+    final_norm_row=Row("output_norm", PLUS_ONE),
+    tiny=Qwen3_5Config(
+        **dict(TINY_SIZES, num_hidden_layers=3),
+        rope=RopeConfig(base=10_000_000.0, width=16),
+        layer_types=(LINEAR, FULL, LINEAR),
+        linear_num_key_heads=4,
+        linear_num_value_heads=8,
+        linear_key_head_dim=32,
+        linear_value_head_dim=32,
+        tie_word_embeddings=True,
+    ),
+    # Upstream's name is unconfirmed. The published packages split text as Qwen3 does, whatever their GGUFs say.
+    decision_names=DecisionNames(
+        package="qwen3.5", gguf=None, known_by="ssm.conv_kernel", pre_tokenizers={"qwen35": "qwen2"}
+    ),
+)
