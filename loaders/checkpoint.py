@@ -10,6 +10,7 @@ from torch import Tensor
 
 from refzoo.models import ModelConfig
 
+from .adapter import Adapter
 from .containers.folders import Folder
 from .containers.sources import Gguf
 from .containers.stored import Stored
@@ -20,6 +21,13 @@ from .tokenizers.tokenizer import Tokenizer
 Config = TypeVar("Config", bound=ModelConfig)
 Container = TypeVar("Container", Gguf, Folder, contravariant=True)
 Written = TypeVar("Written", bound=ModelConfig)
+
+
+class BaseName(NamedTuple):
+    """Where an adapter's base is."""
+
+    source: str
+    revision: str | None = None
 
 
 class Weights(NamedTuple):
@@ -43,6 +51,9 @@ class Checkpoint:
     weights: Callable[[], Weights]  # This waits to be called, since a hub folder has to fetch them.
     metadata: dict[str, Any] = field(default_factory=dict)  # what GGUF's `general.` keys say, without the prefix
     ties_equal_copies: bool = False  # The layout stores a tied head as a second copy, and no key says so.
+    adapter: Adapter | None = None
+    base: "Checkpoint | None" = None  # under `adapter`
+    origin: BaseName | None = None  # of a checkpoint that was opened as a base
 
 
 @dataclass(frozen=True)

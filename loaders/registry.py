@@ -119,33 +119,3 @@ def architecture_in(container: Gguf | Folder) -> Architecture[ModelConfig] | Non
     if isinstance(container, Gguf):
         return next((known for known in ARCHITECTURES if known.gguf.recognise(container)), None)
     return next((known for known in ARCHITECTURES if known.folder.recognise(container)), None)
-
-
-def read_checkpoint(container: Gguf | Folder) -> Checkpoint:
-    name = _declared_type(container)
-    with blame(container):
-        architecture = architecture_in(container)
-        if not architecture:
-            raise refuse_model_type(name, FAMILIES)
-        if isinstance(container, Gguf):
-            return architecture.gguf.read(container)
-        return architecture.folder.read(container)
-
-
-def _declared_type(container: Gguf | Folder) -> str:
-    if isinstance(container, Gguf):
-        require(str(container.metadata.get("general.type")) != "adapter", f"{container}: {ADAPTER}")
-        return container.architecture
-    is_whole = "config.json" in container and not container.glob("adapter_model.*")
-    require(is_whole or "adapter_config.json" not in container, f"{container}: adapter_config.json: {ADAPTER}")
-    require("config.json" in container, f"{container}: there is no config.json and no GGUF here; give a model's folder")
-    with container.settings("config.json") as settings:
-        cause = "quantization_config (AWQ, GPTQ, FP8, …) is not supported"
-        require("quantization_config" not in settings, f"{cause}; use the original weights, or a GGUF")
-        return settings.get("model_type", str, "")
-
-
-def read_tokenizer(container: Gguf | Folder) -> tokenizer.Tokenizer:
-    if isinstance(container, Gguf):
-        return tokenizer_gguf.read_tokenizer(decision_gguf.with_true_pre_tokenizer(container))
-    return tokenizer.read_tokenizer(container)

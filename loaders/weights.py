@@ -13,6 +13,7 @@ from refzoo.models.parts import Float32Part
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.norms import at_least_float32
 
+from .adapter import LowRank
 from .checkpoint import Checkpoint, Weights
 from .containers.stored import Stored, require_readable
 from .progress import progress
@@ -25,6 +26,13 @@ class Plan(NamedTuple):
     module: ModelModule  # on the meta device
     stored: dict[str, Stored]  # by our names, with one entry for tied names
     skipped: Mapping[str, int]  # as in `Weights`
+    updates: dict[str, LowRank]  # what an adapter adds to the weights of these names
+
+    def merged(self) -> dict[str, Stored]:
+        """`stored`, with each update added in float32 as its weight is read."""
+        return self.stored | {
+            name: replace(self.stored[name], convert=update.added_to) for name, update in self.updates.items()
+        }
 
 
 class Slot(NamedTuple):
@@ -75,6 +83,7 @@ def plan(
 
     module = skeleton(config)
     known = {weights.row(name).name for name in module.state_dict()}
+    updates = checkpoint.adapter.fit(module) if checkpoint.adapter else {}
     if narrow:
         module = skeleton(narrow(config))
     found = {}
@@ -95,8 +104,8 @@ def plan(
             found[name] = transform.read(tensor, tuple(like.shape))
     surplus = [name for name in tensors if name not in known]
     report_faults("the tensors do not fit the config", {"missing": missing, "surplus": surplus, "misshapen": misshapen})
-    require_readable(found.values())
-    return Plan(module, found, weights.skipped)
+    require_readable([*found.values(), *(checkpoint.adapter.tensors if checkpoint.adapter else ())])
+    return Plan(module, found, weights.skipped, {name: updates[name] for name in updates if name in found})
 
 
 def _settle_tie(

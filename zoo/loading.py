@@ -12,6 +12,7 @@ from refzoo.loaders.containers.sources import Source, open_source, resolve_sourc
 from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.memory import require_memory
+from refzoo.loaders.opening import open_tokenizer
 from refzoo.loaders.other_keys import read_other_keys
 from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
@@ -46,6 +47,7 @@ class LoadOptions(TypedDict, total=False):
     fused: bool | None
     tokenizer: Source | Tokenizer | None
     revision: str | None
+    base: Source | None
 
 
 def load(
@@ -59,13 +61,15 @@ def load(
     cuda_graph: bool = False,
     fused: bool | None = None,
     revision: str | None = None,
+    base: Source | None = None,
 ) -> LoadedModel:
     """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
 
     With `packed`, quantised and 16-bit matrices stay as they are stored. `fused` decodes in compiled code, on the
     CPU in float32, and by default comes with `packed`. `cuda_graph` decodes with a static cache and a CUDA graph.
     `tokenizer` replaces the checkpoint's own. With `encoder=False`, a speech model is its decoder alone.
-    `revision` is a commit, a branch or a tag on the hub.
+    `revision` is a commit, a branch or a tag on the hub. Where the source is an adapter, `base` stands in for the
+    model that it names.
     """
     device = parse_device(device)
     dtype = parse_dtype(dtype)
@@ -77,24 +81,29 @@ def load(
         require_fusable(device, dtype)
 
     container, where, commit = resolve_source(source, revision=revision)
-    checkpoint = read_checkpoint(container)
+    checkpoint = read_checkpoint(container, base)
     name = str(container)
     wrapper = WRAPPERS[architecture_of(checkpoint.config).task]
     if fused and not wrapper.decodes:
         warnings.warn(f"{name}: a {wrapper.task} model takes no decode step, so fused changes nothing", stacklevel=2)
     with blame(name):
         if not isinstance(tokenizer, Tokenizer):
-            tokenizer = read_tokenizer(container) if tokenizer is None else load_tokenizer(tokenizer)
+            tokenizer = read_tokenizer(container, checkpoint.base) if tokenizer is None else load_tokenizer(tokenizer)
         planned = plan(checkpoint, narrow=None if encoder else wrapper._without_encoder)
         metadata = checkpoint.metadata
-        other_keys = read_other_keys(container, planned.module.config, whole=not planned.skipped)
-        del checkpoint, container  # A GGUF's header, with its vocabulary, takes tens of megabytes.
+        adapter = checkpoint.adapter
+        below = checkpoint.base or checkpoint
+        origin = below.origin
+        other_keys = read_other_keys(below.container, planned.module.config, whole=not planned.skipped)
+        del checkpoint, container, below  # A GGUF's header, with its vocabulary, takes tens of megabytes.
         module = _materialise(planned, device, dtype, packed)
     if wrapper.decodes:
         speed_up_rows(module)
 
     model = wrap(module, tokenizer, metadata, where)
-    model.stored = planned.stored
+    model.stored = planned.merged()
+    model.adapter = adapter
+    model.base = origin
     model.other_keys = other_keys
     model.revision = commit
     model.cuda_graph = cuda_graph
@@ -109,13 +118,13 @@ def wrap(module: ModelModule, tokenizer: Tokenizer, metadata: dict[str, Any], so
 
 
 def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> ModelModule:
-    module, stored, _ = planned
-    as_packed = packed_bytes(module, stored, dtype, device)
+    module = planned.module
+    as_packed = packed_bytes(planned, dtype, device)
     smaller = {"packed=True or --packed": as_packed, "dtype bfloat16": dense_bytes(module, torch.bfloat16)}
     require_memory(as_packed if packed else dense_bytes(module, dtype), device, smaller)
     if packed:
-        pack(module, stored, dtype, device)
-    fill(module, stored, dtype, device)
+        pack(planned, dtype, device)
+    fill(module, planned.merged(), dtype, device)
     return module
 
 
@@ -132,6 +141,7 @@ def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyMod
         "fused": options.get("fused") in (None, model.fused),
         "tokenizer": options.get("tokenizer") is None,
         "revision": options.get("revision") in (None, model.revision),
+        "base": options.get("base") is None,
     }
     for name, is_so in agrees.items():
         require(is_so, f"the model is already loaded; give its {name} to refzoo.load")
@@ -145,6 +155,7 @@ def load_state_dict(
     names: str = "module",
     *,
     revision: str | None = None,
+    base: Source | None = None,
 ) -> dict[str, Tensor]:
     """The weights, dequantised, under the module's names and in its layout.
 
@@ -156,7 +167,8 @@ def load_state_dict(
     require(names in ("module", "file"), f"names must be 'module' or 'file', not {names!r}")
     with blame(container):
         if names == "module":
-            return dict(_materialise(plan(read_checkpoint(container)), device, dtype, packed=False).state_dict())
+            return dict(_materialise(plan(read_checkpoint(container, base)), device, dtype, packed=False).state_dict())
+        require(base is None, "with names='file' an adapter gives its own tensors alone; leave out base")
         stored = container.tensors()
         require_readable(stored.values())
         tensors = {}
@@ -169,16 +181,16 @@ def load_state_dict(
         return tensors
 
 
-def load_config(source: Source, *, revision: str | None = None) -> ModelConfig:
+def load_config(source: Source, *, revision: str | None = None, base: Source | None = None) -> ModelConfig:
     """The config of `refzoo.models` that builds this checkpoint's module."""
-    return read_checkpoint(open_source(source, headers_only=True, revision=revision)).config
+    return read_checkpoint(open_source(source, headers_only=True, revision=revision), base, headers_only=True).config
 
 
-def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(source: Source, *, revision: str | None = None, base: Source | None = None) -> Tokenizer:
     path = os.fspath(source) if isinstance(source, os.PathLike) else source
     is_file = isinstance(path, str) and os.path.basename(path) == "tokenizer.json" and os.path.isfile(path)
     place = os.path.dirname(os.path.abspath(path)) if is_file else source
-    return read_tokenizer(open_source(place, headers_only=True, revision=revision))
+    return open_tokenizer(open_source(place, headers_only=True, revision=revision), base)
 
 
 def parse_device(device: Device) -> torch.device:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 
+from refzoo.loaders.adapter import Adapter
+from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name
@@ -37,6 +39,8 @@ class Model(Shown, Generic[Module, Config]):
     fused = False  # On the CPU, decode in compiled code that restates the modules.
     cuda_graph = False  # Decode with a static cache, as a CUDA graph.
     revision: str | None = None  # the commit that a model from the hub was loaded at
+    adapter: Adapter | None = None  # where the source is one
+    base: BaseName | None = None  # the model that `adapter` was applied to
 
     def __init__(
         self, module: Module, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""

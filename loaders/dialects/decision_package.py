@@ -4,21 +4,23 @@ import hashlib
 import json
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from refzoo.models import Decision2Config, DecoderConfig
 from refzoo.models.decision2 import QUESTION_TYPES
-from refzoo.ops.errors import require
+from refzoo.ops.errors import RefzooError, require
 
-from ..checkpoint import Checkpoint, Export, Weights
+from ..adapter import Adapter
+from ..checkpoint import BaseName, Checkpoint, Export, Weights, set_aside
 from ..containers.folders import Folder
 from ..containers.json_files import write_json
 from ..containers.settings import Settings
 from ..families import family_of
 from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
 from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
-from .refusals import ADAPTER
+from . import peft_folder
 from .tables import Row
 from .text_folder import read_backbone
 
@@ -42,15 +44,73 @@ def recognise(folder: Folder) -> bool:
         return "decision_format" in pointer
 
 
+def is_adapter(folder: Folder) -> bool:
+    if "config.json" not in folder:
+        return False
+    with folder.settings("config.json") as pointer:
+        return "decision_format" in pointer and "adapter" in pointer
+
+
+def base_name(folder: Folder) -> BaseName:
+    with folder.settings("config.json") as pointer:
+        named = pointer.section("backbone")
+        return BaseName(named.get("repository", str, ""), named.get("revision", str, "") or None)
+
+
 def read(folder: Folder) -> Checkpoint:
     with folder.settings("config.json") as pointer:
         pointer.expect(POINTER)
-        require("adapter" not in pointer, ADAPTER)
-        pointer.section("tokenizer").expect({"json": "tokenizer.json"})
         backbone_file = pointer.section("backbone").get("config", str)
+        files = pointer.section("backbone").texts("weights")
+    with folder.settings(backbone_file) as settings:
+        backbone = read_backbone(settings)
+    config, head_file, metadata = _read_head(folder, backbone, "full")
+
+    def weights() -> Weights:
+        return Weights(folder.tensors([*files, head_file]), lambda name: Row(file_name(name)))
+
+    return Checkpoint(folder, config, weights, metadata)
+
+
+def read_adapter(folder: Folder, base: Checkpoint) -> tuple[Checkpoint, Adapter]:
+    """The package's head on the backbone of the language model `base`, and the adapter for that backbone."""
+    if not isinstance(base.config, DecoderConfig):
+        raise RefzooError(f"the base of an adapter package is a language model, not a {base.config.model_type}")
+    with folder.settings("config.json") as pointer:
+        pointer.expect(POINTER)
+        named = pointer.section("adapter")
+        adapter_config = named.get("config", str)
+        adapter_files = named.texts("weights")
+    backbone = replace(base.config, tie_word_embeddings=True)  # There is no output matrix any more.
+    config, head_file, metadata = _read_head(folder, backbone, "peft-lora/1")
+    adapter = peft_folder.read(folder, family_of(backbone).folder, adapter_config, adapter_files)
+
+    def weights() -> Weights:
+        below = base.weights()
+        language_head = below.row("lm_head.weight").name
+        used, skipped = set_aside(below.tensors, {language_head: "the base's language head"}.get)
+        head = {f"head.{name}": tensor for name, tensor in folder.tensors([head_file]).items()}
+
+        def row(name: str) -> Row:
+            return Row(name) if name.startswith("head.") else below.row(name)
+
+        return Weights(used | head, row, {**below.skipped, **skipped})
+
+    return Checkpoint(folder, config, weights, metadata, base=base), adapter
+
+
+class Head(NamedTuple):
+    config: Decision2Config
+    file: str  # of the head's weights
+    metadata: dict[str, Any]
+
+
+def _read_head(folder: Folder, backbone: DecoderConfig, checkpoint_format: str) -> Head:
+    with folder.settings("config.json") as pointer:
+        pointer.section("tokenizer").expect({"json": "tokenizer.json"})
         head_file = pointer.get("model_config", str)
         heads = pointer.section("decision_weights")
-        files = [*pointer.section("backbone").texts("weights"), heads.get("decision_head", str)]
+        weights_file = heads.get("decision_head", str)
         heads.refuse_unread()
         calibration = pointer.section("calibration").get("temperature_file", str) if "calibration" in pointer else None
         limit = pointer.size("max_input_tokens")
@@ -59,10 +119,8 @@ def read(folder: Folder) -> Checkpoint:
         if "model_name" in pointer:
             metadata["name"] = pointer.get("model_name", str)
         eps = pointer.section("refzoo").number("layer_norm_eps", 1e-5)
-    with folder.settings(backbone_file) as settings:
-        backbone = read_backbone(settings)
     with folder.settings(head_file) as head:
-        require(head.get("checkpoint_format", str, "full") == "full", f"checkpoint_format is not 'full': {ADAPTER}")
+        head.expect({"checkpoint_format": checkpoint_format})
         head.expect(HEAD | {"architecture": architecture_name(backbone), "readout": None, "dec_residual": None})
         sizes = {"head_dim": head.size("head_dim"), "max_options": head.size("max_options", 255)}
     config = Decision2Config(

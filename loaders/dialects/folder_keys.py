@@ -80,6 +80,9 @@ class FolderKeys:
     def own_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
         return read_own_fields(kind, settings, {})
 
+    def skipped_part(self, name: str) -> str | None:
+        return next((part for prefix, part in self.skipped.items() if name.startswith(prefix)), None)
+
     def refuse_other_heads(self, settings: Settings) -> None:
         for name in settings.texts("architectures", []):
             require(not name.endswith(("Classification", "QuestionAnswering")), f"{name} has {CLASSIFIER}")

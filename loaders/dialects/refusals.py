@@ -7,7 +7,6 @@ from refzoo.ops.errors import RefzooError
 SLIDING_WINDOW = "sliding windows are not supported; use a checkpoint with full attention in every layer"
 LONGROPE = "LongRoPE is not supported; use a checkpoint with default, linear, Llama 3 or YaRN scaling"
 CLASSIFIER = "a classifier head, which is not supported; use the language model or a Decision 2.0 model"
-ADAPTER = "this is an adapter package, not a whole model; merge the adapter into its base model and load that"
 NO_ENCODER = "a model loaded with encoder=False cannot be saved"
 EXPERTS = "mixtures of experts (MoE) are not supported; use a dense model, such as Qwen/Qwen3-0.6B"
 

@@ -44,10 +44,7 @@ def read(folder: Folder) -> Checkpoint:
 
 
 def backbone_weights(stored: dict[str, Stored], keys: FolderKeys) -> Weights:
-    def part_of(name: str) -> str | None:
-        return next((part for prefix, part in keys.skipped.items() if name.startswith(prefix)), None)
-
-    used, skipped = set_aside({name: stored[name] for name in stored if not name.endswith(RECOMPUTED)}, part_of)
+    used, skipped = set_aside({name: stored[name] for name in stored if not name.endswith(RECOMPUTED)}, keys.skipped_part)
     prefix = next((prefix for prefix in keys.backbone_prefixes if f"{prefix}embed_tokens.weight" in used), "model.")
 
     def row(name: str) -> Row:

@@ -116,7 +116,7 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, factor):
         ("qwen3", "config.json", {"hidden_size": "256"}, "hidden_size must be"),
         ("qwen3", "config.json", {"num_hidden_layers": 10**9}, "layers"),
         ("qwen3", "config.json", {"refzoo": {"format_version": 2}}, "newer refzoo"),
-        ("decision2", "config.json", {"adapter": {"config": "x"}}, "adapter"),
+        ("decision2", "config.json", {"adapter": {"config": "x"}}, "adapter that names no base"),
         ("decision2", "config.json", {"model_config": "../x.json"}, "outside"),
         ("decision2", "backbone/config.json", {"model_type": "gemma"}, "gemma"),
         ("decision2", "decision_config.json", {"prompt_version": "v0"}, "prompt_version"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import refzoo
 from helpers import (
@@ -59,7 +60,9 @@ def theirs(tmp_path_factory):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tokens", [1, 63, 64, 65, 130])
-def test_each_layer_and_each_gradient_equals_transformers(theirs, tiny, device, tokens):
+def test_each_layer_and_each_gradient_equals_transformers(theirs, tiny, device, tokens, monkeypatch):
+    # Its chunked form subtracts running sums of g, which at these decays costs it two digits.
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", modeling_qwen3_5.torch_recurrent_gated_delta_rule)
     ours = refzoo.load(theirs[1], device, tokenizer=tiny("qwen3")).module.train()
     reference = theirs[0].to(device)
     reference.zero_grad()
@@ -73,7 +76,7 @@ def test_each_layer_and_each_gradient_equals_transformers(theirs, tiny, device, 
     assert strongest < -316 or tokens == 1
     for path, (output,) in seen.items():
         (wanted,) = expected[path]
-        assert nmse(output, wanted[0] if isinstance(wanted, tuple) else wanted) < 1e-9, path
+        assert nmse(output, wanted[0] if isinstance(wanted, tuple) else wanted) < 1e-10, path
     wanted = dict(reference.named_parameters())
     for name, parameter in ours.named_parameters():
         close(parameter.grad, wanted[name].grad, 1e-4 * max(1.0, float(parameter.grad.abs().max())))

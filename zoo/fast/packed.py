@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.edits import same_maths_as
 from refzoo.loaders.progress import progress
-from refzoo.loaders.weights import dense_bytes
+from refzoo.loaders.weights import Plan, dense_bytes
 from refzoo.models.parts import Float32Part
 from refzoo.ops.errors import require
 from refzoo.ops.norms import at_least_float32
 
+from .adapted import AdaptedMatrix
 from .matrices import Matrix, matrix_class
 from .read_only import READ_ONLY, ReadOnly, StandIn, guard_optimizers
 
@@ -110,6 +111,7 @@ class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
 
 
 class _Packable(NamedTuple):
+    name: str  # of its weight
     layer: nn.Module
     packed_class: type[Packed]
     weight: Stored
@@ -133,31 +135,36 @@ def _packable(module: nn.Module, stored: Mapping[str, Stored], prefix: str = "")
     packed_class = _packed_class(module)
     weight = stored.get(f"{prefix}weight")
     if packed_class and weight and weight.kind not in ("F32", "F64") and not weight.convert:
-        yield _Packable(module, packed_class, weight)
+        yield _Packable(f"{prefix}weight", module, packed_class, weight)
     for name, child in module.named_children():
         yield from _packable(child, stored, f"{prefix}{name}.")
 
 
-def packed_bytes(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, device: torch.device) -> int:
-    weights = {packable.weight for packable in _packable(module, stored)}
-    as_dense = sum(weight.numel for weight in weights) * dtype.itemsize
+def packed_bytes(planned: Plan, dtype: torch.dtype, device: torch.device) -> int:
+    layers = list(_packable(planned.module, planned.stored))
+    weights = {packable.weight for packable in layers}
     as_packed = sum(matrix_class(weight, device).nbytes(weight) for weight in weights)
-    return dense_bytes(module, dtype) - as_dense + as_packed
+    updates = sum(planned.updates[packable.name].nbytes for packable in layers if packable.name in planned.updates)
+    as_dense = sum(like.numel() for like in {packable.layer.get_parameter("weight") for packable in layers})
+    return dense_bytes(planned.module, dtype) - as_dense * dtype.itemsize + as_packed + updates
 
 
-def pack(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, device: torch.device) -> None:
+def pack(planned: Plan, dtype: torch.dtype, device: torch.device) -> None:
     """Reads the matrices of a module on the meta device. Tied layers share one."""
     guard_optimizers()
-    layers = list(_packable(module, stored))
+    layers = list(_packable(planned.module, planned.stored))
     weights = dict.fromkeys(packable.weight for packable in layers)
     matrices = {}
     with progress("Packing", "bytes", total=sum(weight.nbytes for weight in weights)) as bar:
         for weight in weights:
             matrices[weight] = matrix_class(weight, device)(weight, device)
             bar.update(weight.nbytes)
-    for layer, packed_class, weight in layers:
+    for name, layer, packed_class, weight in layers:
+        matrix = matrices[weight]
+        if name in planned.updates:
+            matrix = AdaptedMatrix(matrix, planned.updates[name])
         del layer.weight
         layer.__class__ = packed_class
         assert isinstance(layer, Packed)
-        vars(layer).update(matrix=matrices[weight], weight_shape=torch.Size(weight.shape))
+        vars(layer).update(matrix=matrix, weight_shape=torch.Size(weight.shape))
         layer.packed_weight = StandIn(torch.empty(0, dtype=dtype, device=device))

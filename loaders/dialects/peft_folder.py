@@ -1,0 +1,129 @@
+"""A LoRA adapter as peft saves it."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from refzoo.ops.errors import RefzooError, require
+
+from ..adapter import Adapter, Factor, pair_up
+from ..checkpoint import BaseName, set_aside
+from ..containers.folders import Folder
+from ..containers.settings import Settings
+from ..containers.stored import Stored
+from .folder_keys import FolderKeys
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+SUPPORTED = {
+    "peft_type": "LORA",
+    "bias": ("none", "all", "lora_only"),  # Trained biases are stored whole.
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM"),
+    # The other ways to start, such as PiSSA, change the base's weights too.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
+# These only say how the adapter was trained, or which tensors its file has.
+HARMLESS = (
+    "auto_mapping",
+    "base_model_name_or_path",
+    "eva_config",
+    "exclude_modules",
+    "inference_mode",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_dropout",
+    "megatron_core",
+    "modules_to_save",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "unsloth_fixed",
+)
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
+
+
+class Scaling(NamedTuple):
+    rank: int
+    alpha: float
+    ranks: Mapping[str, int]  # for the modules whose paths end in these
+    alphas: Mapping[str, float]
+    by_square_root: bool
+
+    def of(self, module: str, stored_rank: int) -> float:
+        rank = next((self.ranks[key] for key in self.ranks if _matches(key, module)), self.rank)
+        alpha = next((self.alphas[key] for key in self.alphas if _matches(key, module)), self.alpha)
+        require(stored_rank == rank, f"{module} has the rank {stored_rank}, and {CONFIG} says {rank}")
+        return alpha / (math.sqrt(rank) if self.by_square_root else rank)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """peft takes a regular expression. Only plain paths are followed here, since a file's expression may never end."""
+    path = pattern.removeprefix("^").removesuffix("$").replace("\\.", ".")
+    require(re.fullmatch(r"[\w.]+", path), f"the pattern {pattern!r} in rank_pattern or alpha_pattern is no plain path")
+    return module == path or (module.endswith(f".{path}") and not pattern.startswith("^"))
+
+
+def recognise(folder: Folder) -> bool:
+    return CONFIG in folder and bool("config.json" not in folder or folder.glob("adapter_model.*"))
+
+
+def base_name(folder: Folder) -> BaseName:
+    with folder.settings(CONFIG) as settings:
+        return BaseName(settings.get("base_model_name_or_path", str, ""), settings.get("revision", str, "") or None)
+
+
+def read(folder: Folder, keys: FolderKeys | None, config: str = CONFIG, files: list[str] | None = None) -> Adapter:
+    """`keys` are those of the base's family, if it has a text backbone."""
+    with folder.settings(config) as settings:
+        scaling = _read_scaling(settings)
+    if not files and WEIGHTS not in folder:
+        raise RefzooError(f"there is no {WEIGHTS}, and refzoo never opens pickles such as adapter_model.bin")
+    stored = {name.removeprefix("base_model.model."): tensor for name, tensor in folder.tensors(files or [WEIGHTS]).items()}
+    used, skipped = set_aside(stored, keys.skipped_part if keys else lambda name: None)
+
+    ups = {}
+    downs = {}
+    modules = {}  # peft's path for each of our weights
+    replaced: dict[str, Stored] = {}
+    for name, tensor in used.items():
+        found = _FACTOR.fullmatch(name)
+        if not found:
+            replaced[_our_name(name.replace(".base_layer.", "."), keys)] = tensor
+            continue
+        weight = _our_name(f"{found['module']}.weight", keys)
+        modules[weight] = found["module"]
+        # An embedding's factors are those of its transpose, so each has the other's part.
+        if found["linear"] == "B" or found["embedding"] == "A":
+            ups[weight] = Factor(tensor, transposed=bool(found["embedding"]))
+        else:
+            downs[weight] = Factor(tensor, transposed=bool(found["embedding"]))
+    updates = pair_up(ups, downs, lambda weight, rank: scaling.of(modules[weight], rank))
+    return Adapter(updates, replaced=replaced, skipped=skipped)
+
+
+def _read_scaling(settings: Settings) -> Scaling:
+    settings.expect(SUPPORTED)
+    ranks = settings.section("rank_pattern")
+    alphas = settings.section("alpha_pattern")
+    scaling = Scaling(
+        rank=settings.size("r", 8),
+        alpha=settings.number("lora_alpha", 8),
+        ranks={key: ranks.size(key) for key in ranks.values},
+        alphas={key: alphas.number(key) for key in alphas.values},
+        by_square_root=settings.get("use_rslora", bool, False),
+    )
+    switched_off = tuple(key for key, value in settings.values.items() if not value)
+    settings.refuse_unread(harmless=HARMLESS + switched_off)
+    return scaling
+
+
+def _our_name(name: str, keys: FolderKeys | None) -> str:
+    """The adapter may have been trained on the bare backbone, or on a model that holds it under another name."""
+    for prefix in keys.backbone_prefixes if keys else ():
+        rest = name.removeprefix(prefix)
+        if name.startswith(prefix) and rest.startswith(("embed_tokens.", "layers.", "norm.")):
+            return f"model.{rest}"
+    return name

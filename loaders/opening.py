@@ -1,0 +1,134 @@
+"""Opens a container as a checkpoint. An adapter is opened together with its base."""
+
+from dataclasses import replace
+
+from refzoo.models import DecoderConfig, TiedConfig
+from refzoo.ops.errors import RefzooError, blame, require
+
+from .adapter import Adapter
+from .checkpoint import BaseName, Checkpoint, Weights
+from .containers.folders import Folder
+from .containers.sources import Gguf, Source, resolve_source
+from .dialects import decision_gguf, decision_package, lora_gguf, peft_folder
+from .dialects.refusals import refuse_model_type
+from .dialects.tables import Row
+from .families import FAMILIES, family_of
+from .registry import architecture_in, architecture_of
+from .tokenizers import tokenizer, tokenizer_gguf
+from .tokenizers.tokenizer import Tokenizer
+
+GIVE_BASE = "give its base with base= or --base"
+
+
+def read_checkpoint(container: Gguf | Folder, base: Source | None = None, headers_only: bool = False) -> Checkpoint:
+    """`base` stands in for the one that an adapter names. With `headers_only`, that base's weights are not fetched."""
+    with blame(container):
+        named = _named_base(container)
+        if named is None:
+            require(base is None, "base is for an adapter, and this is a whole model; leave it out")
+            return _read_whole(container)
+        below = _open_base(named, base, headers_only)
+        if isinstance(container, Folder) and decision_package.is_adapter(container):
+            return _adapted(*decision_package.read_adapter(container, below))
+        metadata = {key: value for key, value in below.metadata.items() if key != "name"}
+        return _adapted(replace(below, container=container, metadata=metadata, base=below), _read_adapter(container, below))
+
+
+def _named_base(container: Gguf | Folder) -> BaseName | None:
+    """None for a whole model."""
+    if isinstance(container, Gguf):
+        return lora_gguf.base_name(container) if lora_gguf.recognise(container) else None
+    if peft_folder.recognise(container):
+        return peft_folder.base_name(container)
+    return decision_package.base_name(container) if decision_package.is_adapter(container) else None
+
+
+def _read_whole(container: Gguf | Folder) -> Checkpoint:
+    name = _declared_type(container)
+    architecture = architecture_in(container)
+    if not architecture:
+        raise refuse_model_type(name, FAMILIES)
+    if isinstance(container, Gguf):
+        return architecture.gguf.read(container)
+    return architecture.folder.read(container)
+
+
+def _declared_type(container: Gguf | Folder) -> str:
+    if isinstance(container, Gguf):
+        return container.architecture
+    require("config.json" in container, "there is no config.json and no GGUF here; give a model's folder")
+    with container.settings("config.json") as settings:
+        cause = "quantization_config (AWQ, GPTQ, FP8, …) is not supported"
+        require("quantization_config" not in settings, f"{cause}; use the original weights, or a GGUF")
+        return settings.get("model_type", str, "")
+
+
+def _open_base(named: BaseName, given: Source | None, headers_only: bool) -> Checkpoint:
+    source, revision = named if given is None else (given, None)
+    require(source, f"this is an adapter that names no base; {GIVE_BASE}")
+    try:
+        opened = resolve_source(source, headers_only, revision=revision)
+        with blame(opened.container):
+            require(_named_base(opened.container) is None, "this is an adapter too")
+            return replace(_read_whole(opened.container), origin=BaseName(opened.source, opened.commit))
+    except RefzooError as error:
+        raise RefzooError(f"this is an adapter, and its base cannot be opened ({error}); {GIVE_BASE}") from None
+
+
+def _read_adapter(container: Gguf | Folder, base: Checkpoint) -> Adapter:
+    config = base.config
+    if isinstance(container, Folder):
+        return peft_folder.read(container, family_of(config).folder if isinstance(config, DecoderConfig) else None)
+    if not isinstance(config, DecoderConfig):
+        raise RefzooError(f"a LoRA GGUF is for a language model, and its base is a {config.model_type}")
+    return lora_gguf.read(container, config)
+
+
+def _adapted(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """An adapter that changes one of two tied weights leaves the other as it was, so they are tied no longer."""
+    config = checkpoint.config
+    tie = architecture_of(config).tie
+    untie = tie if tie and (adapter.changes(tie.head) or adapter.changes(tie.embedding)) else None
+    was_tied = isinstance(config, TiedConfig) and config.tie_word_embeddings
+    if untie and isinstance(config, TiedConfig):
+        config = replace(config, tie_word_embeddings=False)
+
+    def weights() -> Weights:
+        below = checkpoint.weights()
+        tensors = dict(below.tensors)
+        if untie:
+            head, embedding = below.row(untie.head).name, below.row(untie.embedding).name
+            if was_tied and embedding in tensors:
+                tensors.setdefault(head, tensors[embedding])
+        # A replaced tensor keeps its place in the base's table, but has our layout.
+        tensors |= {below.row(name).name: tensor for name, tensor in adapter.replaced.items()}
+
+        def row(name: str) -> Row:
+            return Row(below.row(name).name) if name in adapter.replaced else below.row(name)
+
+        skipped = {f"the adapter for {part}": count for part, count in adapter.skipped.items()}
+        return Weights(tensors, row, {**below.skipped, **skipped})
+
+    ties_equal_copies = checkpoint.ties_equal_copies and not untie
+    return replace(checkpoint, config=config, weights=weights, adapter=adapter, ties_equal_copies=ties_equal_copies)
+
+
+def read_tokenizer(container: Gguf | Folder, base: Checkpoint | None = None) -> Tokenizer:
+    """An adapter has the tokenizer of its `base`, unless it brings its own."""
+    if base and not (isinstance(container, Folder) and "tokenizer.json" in container):
+        return read_tokenizer(base.container)
+    if isinstance(container, Gguf):
+        return tokenizer_gguf.read_tokenizer(decision_gguf.with_true_pre_tokenizer(container))
+    own = tokenizer.read_tokenizer(container)
+    if base and peft_folder.recognise(container) and isinstance(base.container, Folder):
+        # peft saves no generation settings, which may name further end tokens.
+        own.end_ids = tuple(dict.fromkeys((*own.end_ids, *tokenizer.named_end_ids(base.container))))
+    return own
+
+
+def open_tokenizer(container: Gguf | Folder, base: Source | None = None) -> Tokenizer:
+    """Any file's tokenizer, whether or not refzoo runs its model."""
+    is_adapter = lora_gguf.recognise(container) if isinstance(container, Gguf) else peft_folder.recognise(container)
+    if is_adapter or base is not None:
+        return read_tokenizer(container, read_checkpoint(container, base, headers_only=True).base)
+    return read_tokenizer(container)
