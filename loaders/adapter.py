@@ -82,7 +82,9 @@ class Adapter:
         return fitted
 
 
-def pair_up(ups: Mapping[str, Factor], downs: Mapping[str, Factor], scale: Callable[[str, int], float]) -> dict[str, LowRank]:
+def pair_up(
+    ups: Mapping[str, Factor], downs: Mapping[str, Factor], scale: Callable[[str, int], float]
+) -> dict[str, LowRank]:
     """`scale` is given a weight's name and its rank."""
     alone = sorted(ups.keys() ^ downs.keys())
     require(not alone, f"the adapter has only one of the two factors of {'; '.join(alone[:5])}")

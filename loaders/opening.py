@@ -31,7 +31,9 @@ def read_checkpoint(container: Gguf | Folder, base: Source | None = None, header
         if isinstance(container, Folder) and decision_package.is_adapter(container):
             return _adapted(*decision_package.read_adapter(container, below))
         metadata = {key: value for key, value in below.metadata.items() if key != "name"}
-        return _adapted(replace(below, container=container, metadata=metadata, base=below), _read_adapter(container, below))
+        return _adapted(
+            replace(below, container=container, metadata=metadata, base=below), _read_adapter(container, below)
+        )
 
 
 def _named_base(container: Gguf | Folder) -> BaseName | None:
@@ -70,7 +72,7 @@ def _open_base(named: BaseName, given: Source | None, headers_only: bool) -> Che
         opened = resolve_source(source, headers_only, revision=revision)
         with blame(opened.container):
             require(_named_base(opened.container) is None, "this is an adapter too")
-            return replace(_read_whole(opened.container), origin=BaseName(opened.source, opened.commit))
+            return replace(_read_whole(opened.container), origin=BaseName(opened.source, opened.revision))
     except RefzooError as error:
         raise RefzooError(f"this is an adapter, and its base cannot be opened ({error}); {GIVE_BASE}") from None
 

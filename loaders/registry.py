@@ -15,15 +15,13 @@ from refzoo.models import (
     ModelConfig,
     ModelModule,
 )
-from refzoo.ops.errors import RefzooError, blame, require
+from refzoo.ops.errors import RefzooError
 
-from .checkpoint import Checkpoint, Config, Dialect
+from .checkpoint import Config, Dialect
 from .containers.folders import Folder
 from .containers.sources import Gguf
 from .dialects import cohere_folder, cohere_gguf, decision_gguf, decision_package, text_folder, text_gguf
-from .dialects.refusals import ADAPTER, refuse_model_type
 from .families import FAMILIES, family_of
-from .tokenizers import tokenizer, tokenizer_gguf
 
 Task = Literal["text", "decision", "speech"]
 

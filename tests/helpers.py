@@ -47,7 +47,7 @@ def close(ours, theirs, bound=1e-5):
 
 def nmse(ours, theirs):
     ours, theirs = torch.as_tensor(ours).double(), torch.as_tensor(theirs).double()
-    return float((ours - theirs).square().sum() / theirs.square().sum())
+    return ((ours - theirs).square().sum() / theirs.square().sum()).item()
 
 
 def same_json(ours, theirs, bound=1e-5):

@@ -15,7 +15,8 @@ from refzoo.loaders.containers.sources import Gguf, Source, resolve_source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name
 from refzoo.loaders.memory import human_size
-from refzoo.loaders.registry import architecture_of, read_checkpoint, read_tokenizer
+from refzoo.loaders.opening import read_checkpoint, read_tokenizer
+from refzoo.loaders.registry import architecture_of
 from refzoo.loaders.weights import plan
 from refzoo.models import DecoderConfig, ModelConfig
 from refzoo.ops import RopeConfig

@@ -12,10 +12,10 @@ from refzoo.loaders.containers.sources import Source, open_source, resolve_sourc
 from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.memory import require_memory
-from refzoo.loaders.opening import open_tokenizer
+from refzoo.loaders.opening import open_tokenizer, read_checkpoint, read_tokenizer
 from refzoo.loaders.other_keys import read_other_keys
 from refzoo.loaders.progress import progress
-from refzoo.loaders.registry import Task, architecture_of, read_checkpoint, read_tokenizer
+from refzoo.loaders.registry import Task, architecture_of
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
 from refzoo.models import ModelConfig, ModelModule

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from refzoo.loaders.containers.sources import Source, open_source
-from refzoo.loaders.registry import read_checkpoint
+from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.weights import plan
 from refzoo.models.conformer import SUBSAMPLING
 from refzoo.ops.errors import require

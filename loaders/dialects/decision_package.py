@@ -19,8 +19,8 @@ from ..containers.json_files import write_json
 from ..containers.settings import Settings
 from ..families import family_of
 from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
-from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from . import peft_folder
+from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from .tables import Row
 from .text_folder import read_backbone
 
@@ -131,9 +131,7 @@ def _read_head(folder: Folder, backbone: DecoderConfig, checkpoint_format: str) 
         score_bias=_read_score_bias(folder, manifest),
         temperatures=_read_temperatures(folder, calibration) if calibration else {},
     )
-    return Checkpoint(
-        folder, config, lambda: Weights(folder.tensors(files), lambda name: Row(file_name(name))), metadata
-    )
+    return Head(config, weights_file, metadata)
 
 
 def _read_score_bias(folder: Folder, manifest_file: str) -> dict[int, tuple[float, ...]]:

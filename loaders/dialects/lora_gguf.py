@@ -24,14 +24,16 @@ def base_name(file: Gguf) -> BaseName:
 
 def read(file: Gguf, base: DecoderConfig) -> Adapter:
     architecture = family_of(base).gguf.architecture
-    require(file.architecture == architecture, f"this adapter is for {file.architecture}, and its base is {architecture}")
+    require(
+        file.architecture == architecture, f"this adapter is for {file.architecture}, and its base is {architecture}"
+    )
     keys = file.settings("adapter.")
     keys.expect({"type": "lora"})
     alpha = keys.number("lora.alpha", 0.0, above=-math.inf)
     keys.refuse_unread(harmless=("lora.task_name",))
 
-    ups = {}
-    downs = {}
+    ups: dict[str, Factor] = {}
+    downs: dict[str, Factor] = {}
     for name, tensor in file.stored.items():
         weight, _, factor = name.rpartition(".")
         require(factor in ("lora_a", "lora_b"), f"{name} is no LoRA factor, and llama.cpp would not apply it")

@@ -81,7 +81,9 @@ def read(folder: Folder, keys: FolderKeys | None, config: str = CONFIG, files: l
         scaling = _read_scaling(settings)
     if not files and WEIGHTS not in folder:
         raise RefzooError(f"there is no {WEIGHTS}, and refzoo never opens pickles such as adapter_model.bin")
-    stored = {name.removeprefix("base_model.model."): tensor for name, tensor in folder.tensors(files or [WEIGHTS]).items()}
+    stored = {
+        name.removeprefix("base_model.model."): tensor for name, tensor in folder.tensors(files or [WEIGHTS]).items()
+    }
     used, skipped = set_aside(stored, keys.skipped_part if keys else lambda name: None)
 
     ups = {}

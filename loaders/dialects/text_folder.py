@@ -44,7 +44,9 @@ def read(folder: Folder) -> Checkpoint:
 
 
 def backbone_weights(stored: dict[str, Stored], keys: FolderKeys) -> Weights:
-    used, skipped = set_aside({name: stored[name] for name in stored if not name.endswith(RECOMPUTED)}, keys.skipped_part)
+    used, skipped = set_aside(
+        {name: stored[name] for name in stored if not name.endswith(RECOMPUTED)}, keys.skipped_part
+    )
     prefix = next((prefix for prefix in keys.backbone_prefixes if f"{prefix}embed_tokens.weight" in used), "model.")
 
     def row(name: str) -> Row:

@@ -180,6 +180,7 @@ def block_rows(config: Qwen3_5Config) -> Rows:
     }
 
 
+TINY_HYBRID_SIZES: dict[str, Any] = TINY_SIZES | {"num_hidden_layers": 3}
 FAMILY = Family(
     config=Qwen3_5Config,
     language_model=Qwen3_5,
@@ -197,7 +198,7 @@ FAMILY = Family(
     block_rows=block_rows,
     final_norm_row=Row("output_norm", PLUS_ONE),
     tiny=Qwen3_5Config(
-        **dict(TINY_SIZES, num_hidden_layers=3),
+        **TINY_HYBRID_SIZES,
         rope=RopeConfig(base=10_000_000.0, width=16),
         layer_types=(LINEAR, FULL, LINEAR),
         linear_num_key_heads=4,

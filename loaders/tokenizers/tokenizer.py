@@ -218,15 +218,22 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
     for name in folder.glob("additional_chat_templates/*.jinja"):
         tokenizer.other_templates[Path(name).stem] = _template(folder, name)
 
-    ends = [tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))]
-    for name in ("generation_config.json", "config.json"):
-        with folder.settings(name, optional=True) as settings:
-            named = settings.raw("eos_token_id", [])
-            ends += named if isinstance(named, list) else [named]
-            require(all(end is None or type(end) is int for end in ends), "eos_token_id must be an id or a list of ids")
-    tokenizer.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None and end >= 0))
+    ends = [tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", "")), *named_end_ids(folder)]
+    tokenizer.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
     tokenizer.end_at_turns()
     return tokenizer
+
+
+def named_end_ids(folder: Folder) -> list[int]:
+    """The end tokens that the model's settings name. A multimodal model has them in its text model's section."""
+    ends = []
+    for name in ("generation_config.json", "config.json"):
+        with folder.settings(name, optional=True) as settings:
+            for section in (settings, settings.section("text_config")):
+                named = section.raw("eos_token_id", [])
+                ends += named if isinstance(named, list) else [named]
+            require(all(end is None or type(end) is int for end in ends), "eos_token_id must be an id or a list of ids")
+    return [end for end in ends if end is not None and end >= 0]
 
 
 def _template(folder: Folder, name: str) -> str:

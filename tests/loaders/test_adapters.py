@@ -29,7 +29,8 @@ def write_adapter(base, root, kind=transformers.AutoModelForCausalLM, **options)
     model = peft.get_peft_model(kind.from_pretrained(base), peft.LoraConfig(**options))
     for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
         weight.data += 0.03 * torch.randn_like(weight)
-    model.save_pretrained(root)
+    # By default peft also stores an adapted embedding or head whole. Both ways are tried.
+    model.save_pretrained(root, save_embedding_layers=options["target_modules"] != ["lm_head"] and "auto")
     return model.eval()
 
 
@@ -42,7 +43,10 @@ def logits(model):
     [
         ("qwen3", {}),
         ("qwen3_5", {}),
-        ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 5}, "alpha_pattern": {"^model.layers.1.mlp.up_proj": 1}}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"q_proj": 5}, "alpha_pattern": {"^model.layers.1.mlp.up_proj": 1}},
+        ),
         ("qwen3", {"target_modules": ["embed_tokens", "v_proj"]}),
         ("qwen3", {"target_modules": ["lm_head"]}),
         ("qwen3_5", {"modules_to_save": ["lm_head", "input_layernorm"]}),
@@ -152,7 +156,17 @@ def test_llama_cpps_converter_writes_an_adapter_that_gives_pefts_logits(tiny, tm
     targets = ["q_proj", "k_proj", "down_proj"]
     expected = logits(write_adapter(tiny(family), tmp_path / "peft", target_modules=targets))
     script = HOME / "source/convert_lora_to_gguf.py"
-    run(sys.executable, script, tmp_path / "peft", "--base", tiny(family), "--outtype", "f32", "--outfile", tmp_path / "a.gguf")
+    run(
+        sys.executable,
+        script,
+        tmp_path / "peft",
+        "--base",
+        tiny(family),
+        "--outtype",
+        "f32",
+        "--outfile",
+        tmp_path / "a.gguf",
+    )
     assert nmse(refzoo.load(tmp_path / "a.gguf", base=tiny(family, "f32")).logits(IDS), expected) < 1e-10
 
 

@@ -1,5 +1,6 @@
 """Qwen3.5 against transformers on the same weights, and in the files that other programs write."""
 
+import copy
 import json
 from functools import cache
 
@@ -8,7 +9,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import refzoo
 from helpers import (
@@ -61,26 +61,32 @@ def theirs(tmp_path_factory):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tokens", [1, 63, 64, 65, 130])
 def test_each_layer_and_each_gradient_equals_transformers(theirs, tiny, device, tokens, monkeypatch):
-    # Its chunked form subtracts running sums of g, which at these decays costs it two digits.
-    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", modeling_qwen3_5.torch_recurrent_gated_delta_rule)
-    ours = refzoo.load(theirs[1], device, tokenizer=tiny("qwen3")).module.train()
-    reference = theirs[0].to(device)
-    reference.zero_grad()
+    """In float64, since at these decays float32 rounding moves both sides' gradients in their fourth digit."""
     ids = torch.randint(512, (2, tokens), generator=torch.Generator().manual_seed(0)).to(device)
     patterns = ["model.layers.*", "*_proj", "*.in_proj_*", "*layernorm", "*.*_attn", "*.mlp", "lm_head"]
+    ours = refzoo.load(theirs[1], device, "float64", tokenizer=tiny("qwen3")).module.train()
     with refzoo.capture(ours, patterns, "*.decay") as seen:
         ours(ids).log_softmax(-1)[:, :, 7].mean().backward()
     strongest = min(float(seen.pop(path)[0].min()) for path in list(seen) if path.endswith("decay"))
-    with refzoo.capture(reference, list(seen)) as expected:
-        reference(ids).logits.log_softmax(-1)[:, :, 7].mean().backward()
     assert strongest < -316 or tokens == 1
-    for path, (output,) in seen.items():
-        (wanted,) = expected[path]
-        assert nmse(output, wanted[0] if isinstance(wanted, tuple) else wanted) < 1e-10, path
-    wanted = dict(reference.named_parameters())
+
+    reference = copy.deepcopy(theirs[0]).to(device, torch.float64)
+    with refzoo.capture(reference, list(seen)) as expected, monkeypatch.context() as widened:
+        # transformers narrows to float32 in its norms and its rule.
+        widened.setattr(torch, "float32", torch.float64)
+        widened.setattr(torch.Tensor, "float", torch.Tensor.double)
+        reference(ids).logits.log_softmax(-1)[:, :, 7].mean().backward()
+    for path, (wanted,) in expected.items():
+        wanted = wanted[0] if isinstance(wanted, tuple) else wanted
+        assert nmse(seen[path][0], wanted) < 1e-12, path
     for name, parameter in ours.named_parameters():
-        close(parameter.grad, wanted[name].grad, 1e-4 * max(1.0, float(parameter.grad.abs().max())))
+        close(parameter.grad, reference.get_parameter(name).grad, 1e-5 * max(1.0, float(parameter.grad.abs().max())))
     reference.load_state_dict(ours.state_dict(), strict=True)
+
+    # In float32 we lose no more than transformers does, or than a few roundings.
+    exact = expected["lm_head"][0]
+    their_error = nmse(theirs[0].to(device)(ids).logits, exact)
+    assert nmse(refzoo.load(theirs[1], device, tokenizer=tiny("qwen3")).module(ids), exact) < max(their_error, 1e-11)
 
 
 def test_transformers_loads_our_folders_strictly(tiny, tmp_path):
@@ -178,12 +184,13 @@ def test_both_decision_dialects_whatever_upstreams_name(tmp_path):
 @pytest.mark.oracle
 @pytest.mark.parametrize("source", ["tiny", pytest.param("hub", marks=needs_fixtures)])
 def test_llama_cpp_runs_our_gguf_with_our_tokens(source, tiny, tmp_path):
+    from refzoo.goldens.inputs import Decoding
     from refzoo.goldens.llama_live import run_live
 
     model = refzoo.load(tiny("qwen3_5") if source == "tiny" else HOME / "hub")
     result = model.generate("The capital of France is", 12)
-    inputs = {"prompt_ids": result.prompt_ids, "steps": 11, "token_ids": result.token_ids}
-    found = run_live(model.save(tmp_path / "ours.gguf"), "text", inputs, ["lm_head"])
+    passes = Decoding(result.prompt_ids, 11, result.token_ids, [], []).passes()
+    found = run_live(model.save(tmp_path / "ours.gguf"), "text", passes, ["lm_head"])
     assert [int(logits[-1].argmax()) for logits in found.values()] == result.token_ids
     close(found["lm_head"], model.logits(result.prompt_ids), 1e-3)
 

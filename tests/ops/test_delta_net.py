@@ -76,7 +76,7 @@ def test_the_norms_keep_small_numbers():
     norm = OffsetRMSNorm(1000).bfloat16()
     norm.weight.data.fill_(0.003)  # 1.003 is 1 in bfloat16.
     x = torch.randn(1000).bfloat16()
-    assert float((norm(x).float() / (x.float() / x.float().square().mean().sqrt())).mean()) == pytest.approx(
+    assert float((norm(x).detach().float() / (x.float() / x.float().square().mean().sqrt())).mean()) == pytest.approx(
         1.003, 3e-4
     )
 

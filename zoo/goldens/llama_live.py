@@ -11,7 +11,8 @@ from torch import Tensor
 
 from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.dialects.tables import ReorderedRows
-from refzoo.loaders.registry import architecture_of, read_checkpoint
+from refzoo.loaders.opening import read_checkpoint
+from refzoo.loaders.registry import architecture_of
 from refzoo.ops.errors import blame, require
 
 from ..extras import require_extra

@@ -155,9 +155,11 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         for name in template_options:
             if name not in CHAT_OPTIONS and name not in template:
                 warnings.warn(f"the chat template has no option {name}, so it changes nothing", stacklevel=3)
-        thinking_is_off = without_numpy(template_options.get("enable_thinking")) is False
-        if "enable_thinking" in template and not thinking_is_off and not options.sampling():
-            warnings.warn(GREEDY_THINKING, stacklevel=3)
+        if "enable_thinking" in template and not options.sampling():
+            # Whether thinking is on by default differs from template to template.
+            thinking_off = cast(ChatOptions, {**template_options, "enable_thinking": False})
+            if ids != self.chat_ids(messages, **thinking_off):
+                warnings.warn(GREEDY_THINKING, stacklevel=3)
         return self.prompt_ids(ids, room=1)
 
     def prompt_ids(self, prompt: Prompt, room: int = 0) -> list[int]:

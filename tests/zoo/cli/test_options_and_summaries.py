@@ -8,7 +8,8 @@ import pytest
 import refzoo
 from helpers import JFK
 from refzoo import inspection
-from refzoo.loaders.registry import read_checkpoint, tiny_configs
+from refzoo.loaders.opening import read_checkpoint
+from refzoo.loaders.registry import tiny_configs
 
 
 class Loaded(Exception):

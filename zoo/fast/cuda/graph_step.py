@@ -1,5 +1,6 @@
 """The decode step as a CUDA graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -34,8 +35,11 @@ class GraphStep(CachedStep):
     def extend(self, ids: Tensor, cache: KVCache) -> Tensor:
         if self._replay and self._snapshot and self._snapshot.holds() and not all_are_watched():
             return self._replay(ids)
-        # A capture needs one step that is then taken back.
-        if not ids.is_cuda or self._is_disturbed() or not cache.can_rewind:
+        if not cache.can_rewind:
+            # A capture needs one step that is then taken back.
+            warnings.warn("cuda_graph gives way to the modules: a recurrent layer's state cannot rewind", stacklevel=2)
+            return self.forward(ids)
+        if not ids.is_cuda or self._is_disturbed():
             return self.forward(ids)
         self._replay = self._capture(ids.clone(), cache)
         self._snapshot = Snapshot(self.module)
