@@ -4,12 +4,14 @@ import ctypes
 import random
 from pathlib import Path
 
+import torch
 from tokenizers import pre_tokenizers
 
 import refzoo
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.tokenizers.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend
 from refzoo.models import CohereAsrConfig
+from refzoo.ops import RopeConfig
 from refzoo.tiny_models import tiny_model
 
 HOME = Path(__file__).parent.parent / ".benchmarks"
@@ -22,6 +24,22 @@ QWEN = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
+    "max_position_embeddings": 32_768,
+}
+QWEN3_5 = {
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "rope": RopeConfig(base=10_000_000.0, width=64),
+    "layer_types": (),
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "max_position_embeddings": 32_768,
 }
 SPEECH_TOKENS = 24
@@ -60,6 +78,18 @@ def qwen(kind=None):
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     assert llama_cpp.llama_model_quantize(bytes(qwen("BF16")), bytes(partial), ctypes.byref(options)) == 0
     return partial.rename(path)
+
+
+def qwen3_5():
+    """A BF16 folder. As in a trained model, some heads remember for long and others forget at once."""
+    path = HOME / "qwen3_5"
+    if not path.exists():
+        module = tiny_model("qwen3_5", **QWEN3_5).module
+        for name, weight in module.named_parameters():
+            if name.endswith("A_log"):
+                weight.data = torch.linspace(-6, 3, len(weight))
+        refzoo.LanguageModel(module, qwen_sized_tokenizer()).save(path, "bf16")
+    return path
 
 
 def cohere():

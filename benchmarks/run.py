@@ -84,21 +84,35 @@ def prefill():
 
 
 def decisions():
-    """Kai's dimensions: 8 questions of 60 tokens on a state of 1,000."""
-    module = with_new_head(refzoo.load(files.qwen())).module
-    theirs = their_model(files.qwen()).model
+    eight_questions("8 questions on a state of 1,000 tokens", refzoo.load(files.qwen()), their_model(files.qwen()))
+
+
+def qwen3_5():
+    model = refzoo.load(files.qwen3_5())
+    theirs = their_model(files.qwen3_5())
+    engines = {"default": Ours(model), "transformers": Transformers(theirs)}
+    seconds = interleaved({name: partial(engine.start, prompt(256)) for name, engine in engines.items()})
+    report("Qwen3.5, prefill of 256 tokens", seconds, "default", "transformers", 256)
+    nbytes = sum(weight.nbytes for weight in model.module.parameters())
+    decode("Qwen3.5 float32", engines, nbytes, shapes=((1, 16), (8, 16)))
+    eight_questions("Qwen3.5, 8 questions on a state of 1,000 tokens", model, theirs)
+
+
+def eight_questions(work, model, theirs):
+    """Each question has 60 tokens of its own."""
+    module = with_new_head(model).module
     rows = [Row(prompt(1000)[0].tolist() + question.tolist(), [1020, 1032, 1044]) for question in prompt(60, 8)]
 
     @torch.inference_mode()
     def separately():
         for row in rows:
-            states = theirs(torch.tensor([row.ids]), use_cache=False).last_hidden_state
+            states = theirs.model(torch.tensor([row.ids]), use_cache=False).last_hidden_state
             module.head(states[:, row.option_rows], states[:, -1])
 
     seconds = interleaved(
         {"refzoo": lambda: option_logits(module, [rows]), "transformers": separately}, 2, warm_up=False
     )
-    report("8 questions on a state of 1,000 tokens", seconds, "refzoo", "transformers")
+    report(work, seconds, "refzoo", "transformers")
 
 
 def speech():
@@ -220,7 +234,20 @@ def scaling():
 
 PARTS = {
     part.__name__: part
-    for part in (dense, packed, prefill, decisions, speech, speech_decoder, training, cuda, load, scaling, length)
+    for part in (
+        dense,
+        packed,
+        prefill,
+        decisions,
+        qwen3_5,
+        speech,
+        speech_decoder,
+        training,
+        cuda,
+        load,
+        scaling,
+        length,
+    )
 }
 
 

@@ -87,9 +87,8 @@ class GatedAttention(Mixer):
 
     def forward(self, x: Tensor, rotation: Rotation, placement: Placement, state: KeysValues | None) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_dim)  # [B, T, H or K, Dh]
-        q, gate = (
-            self.q_proj(x).unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
-        )  # Each head has its query, then its gate.
+        # Each head has its query, and then its gate.
+        q, gate = self.q_proj(x).unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
         k, v = self.k_proj(x).view(heads), self.v_proj(x).view(heads)
         q, k = self.q_rope(self.q_norm(q), rotation), self.k_rope(self.k_norm(k), rotation)
         if state is not None:
