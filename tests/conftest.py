@@ -12,6 +12,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """pytest lists the skips by place and reason. With one place for all, each reason takes one line."""
+    for report in terminalreporter.stats.get("skipped", []):
+        _, _, reason = report.longrepr
+        report.longrepr = ("tests", None, reason)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The path of a tiny checkpoint, written once: tiny("qwen3") is a folder, tiny("qwen3", "q8_0") a GGUF."""

@@ -85,8 +85,8 @@ def advice(feature):
 
 def test_a_missing_extra_names_its_install_command(tiny, monkeypatch):
     hide(monkeypatch, "peft", "numba", "matplotlib")
-    monkeypatch.setattr(sys, "executable", "/my env's/python")
     model = refzoo.load(tiny("qwen3"))
+    monkeypatch.setattr(sys, "executable", "/my env's/python")
     assert model.generate("Hi", 3).token_ids
     features = {
         "train": lambda: refzoo.finetune(model, [], "out"),

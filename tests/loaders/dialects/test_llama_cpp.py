@@ -58,7 +58,12 @@ def test_smollm2_ggufs_give_transformers_tokens(kind, smol):
         "TQ2_0",
     ],
 )
-def test_llama_quantizes_files_dequantise_bit_for_bit(tiny, tmp_path, kind):
+def test_llama_quantizes_files_read_as_in_gguf_and_run_as_in_llama_cpp(tiny, tmp_path, kind):
+    """The Q types are our own code, which must give the bits of the `gguf` package.
+
+    refzoo hands the IQ and TQ types to that package, so there the bits show only that the right bytes are read, in the
+    right shape. What checks their values is the run in llama.cpp.
+    """
     tool("llama-quantize", tiny("qwen3", "f32"), tmp_path / "q.gguf", kind)
     ours = refzoo.load_state_dict(tmp_path / "q.gguf", names="file")
     for tensor in gguf.GGUFReader(tmp_path / "q.gguf").tensors:
