@@ -1,6 +1,5 @@
 """The training loop. A step's rows and random numbers follow from the seed and its number, so a run can resume."""
 
-import json
 import math
 import random
 import time
@@ -9,34 +8,24 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
-from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from refzoo.loaders.progress import progress
-from refzoo.ops.errors import RefzooError, blame
+from refzoo.ops.errors import RefzooError
 
 from ..batching import groups
 from ..decision.branches import BATCH_TOKENS
 from .base_task import AnyTask, Batch, Example
 from .checkpoints import load_checkpoint, save_checkpoint
+from .logs import LogLine, extend_log, start_log
 from .methods import checkpointing, head_weights
 from .processes import Accelerator
 from .recipe import Recipe, schedule
 
 SAVE_SECONDS = 60
 WORK_PER_SAVE = 10  # After a slow save, training goes on for at least this many times as long.
-
-
-class LogLine(TypedDict):
-    """Steps and epochs count from 1 here."""
-
-    step: int
-    epoch: int
-    loss: float
-    lr: float
-    grad_norm: float | None  # None where fp16 overflowed
 
 
 class Objective(nn.Module):
@@ -106,7 +95,8 @@ class Trainer:
     def run(self, checkpoint: Path, log_file: Path) -> None:
         """Takes the steps that are left."""
         is_main = self.accelerator.is_main_process
-        self._write_log(log_file, self.log, "w")
+        if is_main:
+            start_log(log_file, self.log)
         self._next_save = time.monotonic() + SAVE_SECONDS
         left = range(self.resumed_at, self.steps)
         hidden = {} if is_main else {"disable": True}  # disable=False would override TQDM_DISABLE.
@@ -117,7 +107,8 @@ class Trainer:
             for step in bar:
                 line = self._take_step(step, checkpoint)
                 self.log.append(line)
-                self._write_log(log_file, [line], "a")
+                if is_main:
+                    extend_log(log_file, line)
                 bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
         self.objective.eval()
         # With this checkpoint, an export that fails loses no step.
@@ -204,11 +195,6 @@ class Trainer:
             return [[]]
         most = math.ceil(len(own) / self.recipe.accumulation)
         return list(groups(own, lambda part: len(part) <= most and len(part) * part[-1].size <= BATCH_TOKENS))
-
-    def _write_log(self, path: Path, lines: Sequence[LogLine], mode: str) -> None:
-        if self.accelerator.is_main_process:
-            with blame(path), path.open(mode) as file:
-                file.writelines(json.dumps(line) + "\n" for line in lines)
 
 
 def _total_weight(examples: Sequence[Example]) -> int:

@@ -5,8 +5,10 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from refzoo.loaders.containers.user_paths import require_replaceable
 from refzoo.ops.errors import blame
 
+from .logs import is_log
 from .loop import Trainer
 from .run_names import RunName
 
@@ -19,16 +21,18 @@ class RunFiles(NamedTuple):
 
 
 def run_files(output: Path, name: RunName) -> RunFiles:
-    """Also makes their folder."""
+    """Also makes their folder, and refuses any other file in the log's place."""
     if output.name in ("", ".."):  # "." has no name to build on.
         output = output.resolve()
     with blame(output):
         output.parent.mkdir(parents=True, exist_ok=True)
+    log = output.with_name(f"{output.name}.log.jsonl")
+    require_replaceable(log, "a training log", is_log)
     return RunFiles(
         output=output,
         checkpoint=output.with_name(f"{output.name}.checkpoint-{name}.safetensors"),
         short_named=output.with_name(f"{output.name}.checkpoint-{name.short}.safetensors"),
-        log=output.with_name(f"{output.name}.log.jsonl"),
+        log=log,
     )
 
 
