@@ -32,6 +32,11 @@ class _StopSearch:
         return self._places[-max(sizes)] if sizes else self._shown
 
 
+def _reaches_into(stop: str, special: str) -> bool:
+    """Whether the stop string holds all of a special token's text, or ends part of the way through it."""
+    return special in stop or any(stop.endswith(special[:size]) for size in range(1, len(special)))
+
+
 class TextStream:
     """`text` grows by whole characters only, has no special tokens, and ends before the first stop string."""
 
@@ -42,9 +47,9 @@ class TextStream:
         self.finished = False
         self._taken = 0
 
-        # Only a stop string that holds a whole special token sees them, or "end" would stop at <|im_end|>.
+        # Only a stop string that holds the start of a special token sees them, or "end" would stop at <|im_end|>.
         self._special = tokenizer.special_tokens() if stops else {}
-        special_stops = [stop for stop in stops if any(text in stop for text in self._special.values())]
+        special_stops = [stop for stop in stops if any(_reaches_into(stop, text) for text in self._special.values())]
         self._in_text = _StopSearch(stops)
         self._with_special = _StopSearch(special_stops)
 
