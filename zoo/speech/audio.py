@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from refzoo.ops.errors import RefzooError, blame, require
@@ -29,6 +30,8 @@ BLOCK = 1600
 BLOCKS = 49
 MAX_CHANNELS = 16
 HISS = 3e-3  # a root mean square of -50 dB
+MOMENT = 160  # samples, which are 10 ms
+SIDE_BLOCKS = 20  # A block is compared with the 2 s on each side of it.
 
 
 def as_clips(audio: Audio | Sequence[Audio]) -> Sequence[Audio]:
@@ -80,10 +83,25 @@ def chunks(audio: Audio, sample_rate: Rate | None = None) -> Iterator[tuple[int,
 
 
 def is_silent(samples: np.ndarray) -> bool:
-    """Whether there is nothing to hear, or a faint hiss that never changes. Speech, however faint, rises and falls."""
-    levels = [block.std() for block in np.array_split(samples, max(1, len(samples) // BLOCK))]
-    loudest = max(levels)
-    return bool(loudest < QUIET or loudest < min(HISS, 1.5 * float(np.median(levels))))
+    """Whether there is nothing to hear but clicks and a faint hiss. Speech, however faint, rises and falls."""
+    levels = _levels_without_clicks(samples)
+    if levels.max() >= HISS:
+        return False
+    # A hiss that starts or stops is still level with one of its sides. A syllable stands out from both.
+    sides = sliding_window_view(np.pad(levels, SIDE_BLOCKS, mode="reflect"), SIDE_BLOCKS + 1)
+    usual = np.median(sides, axis=1)
+    before = usual[:-SIDE_BLOCKS]
+    after = usual[SIDE_BLOCKS:]
+    stands_out = levels >= 1.5 * np.maximum(before, after)
+    return not np.any(stands_out & (levels >= QUIET))
+
+
+def _levels_without_clicks(samples: np.ndarray) -> np.ndarray:
+    """Each block's level is the median over its moments, and a click fills too few of them to move that."""
+    count = len(samples) // MOMENT
+    moments = samples[: count * MOMENT].reshape(count, MOMENT).std(1)
+    blocks = np.array_split(moments, max(1, len(samples) // BLOCK))
+    return np.array([np.median(block) for block in blocks])
 
 
 def _quietest_place(samples: np.ndarray) -> int:

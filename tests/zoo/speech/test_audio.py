@@ -158,6 +158,19 @@ def test_silence(speech):
     assert not any(map(is_silent, (speech, speech / 1000, np.pad(speech[8000:12_000], 200_000), 0.1 * hiss)))
 
 
+def test_a_hiss_that_starts_stops_or_clicks_is_silence(speech):
+    hiss = 5e-4 * np.random.default_rng(0).standard_normal(30 * 16_000)
+    later = np.arange(len(hiss)) > 16.03 * 16_000
+    clicks = np.zeros_like(hiss)
+    clicks[8000] = 0.05
+    clicks[99_000:99_200] = np.resize([0.9, -0.9], 200)
+    fade = np.linspace(0, 1, len(hiss))
+    for quiet in (hiss * later, hiss * ~later, hiss * (1 + 2 * later), hiss * fade, hiss + clicks, clicks):
+        assert is_silent(quiet)
+        for sound in (speech / 50, speech[8000:12_000] / 50):
+            assert not is_silent(quiet + np.pad(sound, (len(quiet) - len(sound), 0)))
+
+
 def test_a_silent_chunk_is_flagged(tiny, cli, tmp_path):
     model = refzoo.load(tiny("cohere_asr"))
     with pytest.warns(UserWarning, match="chunk at 00:00:00.000 is silent"):
