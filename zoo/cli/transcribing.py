@@ -30,7 +30,13 @@ from .common import (
 from .printing import BAD_INPUT, print_error, to_json
 
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
-PLAIN_SUFFIXES = (".txt", ".text", "")
+# Under these endings a line of text is code, settings or data, and not a transcript.
+OTHER_SUFFIXES = frozenset(
+    """
+    .bat .c .cfg .conf .cpp .css .csv .cu .env .go .h .html .ini .ipynb .java .jinja .js .json .jsonl .key .lock .pem
+    .pub .py .rs .sh .sha256 .sql .srt .toml .ts .tsv .vtt .xml .yaml .yml
+    """.split()  # noqa: SIM905
+)
 _SUBTITLES = re.compile(r"WEBVTT\b|1\r?\n\d+:\d\d:\d\d,\d{3} --> ")
 
 
@@ -143,7 +149,7 @@ def _targets(recordings: list[Path], output: str, suffix: str) -> dict[Path, Pat
 
 
 def _is_transcript(path: Path) -> bool:
-    """In any of the four formats. Plain text has no mark of its own, so it must be one line under a plain name."""
+    """In any of the four formats. Plain text has no mark of its own, so it is known by being one line."""
     from refzoo.loaders.containers.json_files import MAX_BYTES, parse_json
     from refzoo.records import require_utf8
 
@@ -157,7 +163,7 @@ def _is_transcript(path: Path) -> bool:
         if isinstance(document, dict | list):
             return all(key in document for key in ("audio", "text", "chunks"))
     is_one_line = text.endswith("\n") and text.count("\n") == 1
-    return is_one_line and path.suffix.lower() in PLAIN_SUFFIXES
+    return is_one_line and path.suffix.lower() not in OTHER_SUFFIXES
 
 
 def _transcripts(

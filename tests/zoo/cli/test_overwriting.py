@@ -77,7 +77,7 @@ def transcribe(cli, tmp_path):
     return lambda output: cli("transcribe", RELEASE / "speech.gguf", clip, "--max-new-tokens", 2, "-o", output)
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a", "a.json", "a.srt", "a.vtt"])
+@pytest.mark.parametrize("name", ["a.txt", "a", "a.md", "a.wav.en", "a.json", "a.srt", "a.vtt"])
 def test_a_transcript_replaces_a_transcript(name, transcribe, tmp_path):
     transcribe(tmp_path / name)
     first = (tmp_path / name).stat()
@@ -93,6 +93,7 @@ def test_a_transcript_replaces_a_transcript(name, transcribe, tmp_path):
         ("train.jsonl", '{"audio": "a.wav", "text": "One."}\n'),
         ("train.txt", "text,label\nHello,a\n"),
         ("rows.txt", '{"text": "One."}\n'),
+        ("README.md", "# Mine\n\nTwo paragraphs.\n"),
         ("run.py", "print(1)\n"),
         ("notes.srt", "Not subtitles.\n"),
     ],
