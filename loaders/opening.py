@@ -20,7 +20,9 @@ from .tokenizers.tokenizer import Tokenizer
 GIVE_BASE = "give its base with base= or --base"
 
 
-def read_checkpoint(container: Gguf | Folder, base: Source | None = None, headers_only: bool = False) -> Checkpoint:
+def read_checkpoint(
+    container: Gguf | Folder, base: Source | BaseName | None = None, headers_only: bool = False
+) -> Checkpoint:
     """`base` stands in for the one that an adapter names. With `headers_only`, that base's weights are not fetched."""
     with blame(container):
         named = _named_base(container)
@@ -65,8 +67,9 @@ def _declared_type(container: Gguf | Folder) -> str:
         return settings.get("model_type", str, "")
 
 
-def _open_base(named: BaseName, given: Source | None, headers_only: bool) -> Checkpoint:
-    source, revision = named if given is None else (given, None)
+def _open_base(named: BaseName, given: Source | BaseName | None, headers_only: bool) -> Checkpoint:
+    chosen = named if given is None else given
+    source, revision = chosen if isinstance(chosen, BaseName) else (chosen, None)
     require(source, f"this is an adapter that names no base; {GIVE_BASE}")
     try:
         opened = resolve_source(source, headers_only, revision=revision)

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.sources import Source, open_source, resolve_source
 from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
@@ -47,7 +48,7 @@ class LoadOptions(TypedDict, total=False):
     fused: bool | None
     tokenizer: Source | Tokenizer | None
     revision: str | None
-    base: Source | None
+    base: Source | BaseName | None
 
 
 def load(
@@ -61,7 +62,7 @@ def load(
     cuda_graph: bool = False,
     fused: bool | None = None,
     revision: str | None = None,
-    base: Source | None = None,
+    base: Source | BaseName | None = None,
 ) -> LoadedModel:
     """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
 

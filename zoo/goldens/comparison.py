@@ -58,7 +58,7 @@ def compare(
         if tensors:
             loaded = reference.open_model(model, **load_options)
     except RefzooError as error:
-        if model is not None:
+        if model is not None or load_options.get("base") is not None:
             raise
         notes.append(f"compared end to end, which is less sharp and finds few causes; give --model to replay ({error})")
 

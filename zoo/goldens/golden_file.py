@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -12,6 +12,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import file_digests
 from refzoo.loaders.containers.user_paths import user_path
@@ -48,6 +49,7 @@ class GoldenLoadOptions(TypedDict, total=False):
     fused: bool | None
     tokenizer: Source | Tokenizer | None
     revision: str | None
+    base: Source | BaseName | None
 
 
 def golden(
@@ -150,8 +152,9 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
 
 def _describe(model: AnyModel) -> dict[str, object]:
     """A weight file that has changed since the model was loaded gets no hash, since it is not the one that ran."""
-    digests = file_digests(model.stored.values())
-    files = {path.name: digest for path, digest in digests.items()}
+    adapter_tensors = model.adapter.tensors if model.adapter else []
+    digests = file_digests([*model.stored.values(), *adapter_tensors])
+    files = {_file_name(path, digests): digest for path, digest in digests.items()}
     changed = [path.name for path, digest in digests.items() if digest is None]
     if changed:
         names = inert_line(", ".join(changed))
@@ -164,7 +167,15 @@ def _describe(model: AnyModel) -> dict[str, object]:
     }
     if model.revision:
         described["revision"] = model.revision
+    if model.base:
+        described["base"] = model.base._asdict()
     return described
+
+
+def _file_name(path: Path, paths: Collection[Path]) -> str:
+    """An adapter and its base may have files of one name, and only then is the whole path given."""
+    is_shared = sum(other.name == path.name for other in paths) > 1
+    return str(path) if is_shared else path.name
 
 
 def _joint_digest(digests: list[str]) -> str | None:

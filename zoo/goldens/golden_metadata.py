@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.settings import Settings
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import KINDS, dtype_name
@@ -24,6 +25,7 @@ class RecordedModel:
     source: str  # empty for a model that was made in memory
     architecture: str
     revision: str | None  # the commit of a model from the hub
+    base: BaseName | None  # where the model is an adapter
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,27 @@ def _refuse_other_tasks_tensors(task: str, stored: Mapping[str, Stored]) -> None
 def _model(model: Settings) -> RecordedModel:
     model.get("sha256", str, "")
     _check_texts(model.section("files"))
-    source = model.get("source", str)
+    source = _source(model)
     architecture = model.get("architecture", str)
-    if "\0" in source:
-        raise model.wrong("source", "a path or a hub id")
     if not (architecture.isascii() and architecture.isprintable()):
         raise model.wrong("architecture", "an architecture's name")
-    return RecordedModel(source, architecture, model.get("revision", str, "") or None)
+    base = _base(model.section("base")) if "base" in model else None
+    return RecordedModel(source, architecture, _revision(model), base)
+
+
+def _base(base: Settings) -> BaseName:
+    return BaseName(_source(base), _revision(base))
+
+
+def _source(section: Settings) -> str:
+    source = section.get("source", str)
+    if "\0" in source:
+        raise section.wrong("source", "a path or a hub id")
+    return source
+
+
+def _revision(section: Settings) -> str | None:
+    return section.get("revision", str, "") or None
 
 
 def _check_texts(section: Settings) -> None:

@@ -73,7 +73,9 @@ class Run(ABC):
         """A stored golden's inputs, checked against themselves and against its tensors."""
 
     @classmethod
-    def export(cls, golden: "Golden", path: Path, model: Source | None, revision: str | None) -> None:
+    def export(
+        cls, golden: "Golden", path: Path, model: Source | None, revision: str | None, base: Source | None
+    ) -> None:
         """Writes the golden in the format that another project's own check reads."""
         raise RefzooError(f"{golden.path}: no other project has a format for {cls.task} goldens")
 

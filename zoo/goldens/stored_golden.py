@@ -42,23 +42,26 @@ class Golden:
         return self.about.run_class(model, replace(inputs, decoding=decoding or inputs.decoding))
 
     def open_model(self, model: AnyModel | Source | None, **load_options: Unpack[LoadOptions]) -> AnyModel:
-        """`model`, or the recorded one, at the recorded commit. It must reproduce the golden."""
+        """`model`, or the recorded one, at the recorded commit and on its base. It must reproduce the golden."""
+        recorded = self.about.model
+        is_recorded = model is None or (isinstance(model, str | os.PathLike) and os.fspath(model) == recorded.source)
         if model is None:
-            model = self._recorded_source()
-        if load_options.get("revision") is None and model == self.about.model.source:
-            load_options["revision"] = self.about.model.revision
+            require(recorded.source, "the golden was made from a model in memory")
+            model = self._found(recorded.source)
+        if is_recorded and load_options.get("revision") is None:
+            load_options["revision"] = recorded.revision
+        if is_recorded and recorded.base and load_options.get("base") is None:
+            load_options["base"] = recorded.base._replace(source=self._found(recorded.base.source))
         loaded = reference_model(model, **load_options)
         with blame(f"{loaded.source or loaded.name} is not the model of {self.path}"):
             self._check_reproduces(loaded)
         return loaded
 
-    def _recorded_source(self) -> Source:
+    def _found(self, source: str) -> str:
         """A local model may have moved to the golden's folder."""
-        source = self.about.model.source
-        require(source, "the golden was made from a model in memory")
         beside = self.path.parent / Path(source).name
         has_moved = os.path.isabs(source) and not os.path.exists(source) and os.path.exists(beside)
-        return beside if has_moved else source
+        return str(beside) if has_moved else source
 
     def _check_reproduces(self, model: AnyModel) -> None:
         is_alike = model.task == self.about.task and model.config.model_type == self.about.model.architecture

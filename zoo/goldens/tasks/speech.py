@@ -88,9 +88,11 @@ class SpeechRun(DecodingRun):
         )
 
     @classmethod
-    def export(cls, golden: "Golden", path: Path, model: Source | None, revision: str | None) -> None:
+    def export(
+        cls, golden: "Golden", path: Path, model: Source | None, revision: str | None, base: Source | None
+    ) -> None:
         require_dump_folder(path)
-        write_dump(golden, golden.open_model(model, revision=revision), path)
+        write_dump(golden, golden.open_model(model, revision=revision, base=base), path)
 
     def run_passes(self) -> None:
         decoder = self.module.model.decoder

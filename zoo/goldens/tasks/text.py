@@ -52,8 +52,11 @@ class TextRun(DecodingRun):
         return TextInputs(prompt=prompt, decoding=read_decoding(inputs, stored.get(cls.logits_path)))
 
     @classmethod
-    def export(cls, golden: "Golden", path: Path, model: Source | None, revision: str | None) -> None:
+    def export(
+        cls, golden: "Golden", path: Path, model: Source | None, revision: str | None, base: Source | None
+    ) -> None:
         require(revision is None, "a text golden is exported without opening its model; leave out revision")
+        require(base is None, "a text golden is exported without opening its model; leave out base")
         write_results(golden, path, str(model or golden.about.model.source))
 
     @classmethod
