@@ -29,7 +29,7 @@ def test_the_same_program_runs(tiny, name, task):
 
 def test_a_summary_has_the_keys_that_it_declares(tiny):
     summary = refzoo.inspect(tiny("qwen3"), metadata=True, tensors=True)
-    assert summary.keys() | {"skipped"} == type(summary).__annotations__.keys()
+    assert summary.keys() | {"base", "skipped"} == type(summary).__annotations__.keys()
 
 
 def test_the_subpackages_are_attributes_that_a_star_leaves_out():

@@ -67,10 +67,9 @@ def use(source: Path, recording: Path) -> str:
 
     model = refzoo.load(source)
     assert_type(model, refzoo.LanguageModel | refzoo.DecisionModel | refzoo.SpeechModel)
-    # A class counts as holding Any if its constructor takes JSON, as these do for the metadata.
-    if isinstance(model, refzoo.LanguageModel):  # type: ignore[misc, unused-ignore]
+    if isinstance(model, refzoo.LanguageModel):
         use_text(model)
-    elif isinstance(model, refzoo.DecisionModel):  # type: ignore[misc, unused-ignore]
+    elif isinstance(model, refzoo.DecisionModel):
         use_decision(model)
     else:
         use_speech(model, recording)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, TypedDict, overload
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,108 +13,19 @@ from refzoo.loaders.checkpoint import Checkpoint
 from refzoo.loaders.containers.folders import Folder
 from refzoo.loaders.containers.sources import Gguf, Source, resolve_source
 from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.dialects import peft_folder
 from refzoo.loaders.dtypes import dtype_name
-from refzoo.loaders.memory import human_size
 from refzoo.loaders.opening import read_checkpoint, read_tokenizer
 from refzoo.loaders.registry import architecture_of
-from refzoo.loaders.weights import plan
+from refzoo.loaders.weights import Plan, plan
 from refzoo.models import DecoderConfig, ModelConfig
 from refzoo.ops import RopeConfig
 from refzoo.ops.errors import RefzooError
 
-from .display import Report, as_text, facts, heading, join, shorten, table, text_table
+from .summary import BaseFacts, JsonObject, Summary, TensorFacts, TokenizerFacts
 
 LISTED = 16  # A long list, such as the vocabulary, is cut to this many items.
-SHOWN_APART = ("metadata", "tensors", "config")
 DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-JsonObject = dict[str, Any]
-
-
-class TokenizerFacts(TypedDict):
-    kind: str | None
-    pre: NotRequired[str | None]  # a GGUF's name for the pre-tokenizer
-    chat_template: bool
-    tokens: int
-
-
-class TensorFacts(TypedDict):
-    name: str
-    type: str
-    shape: list[int]
-    bytes: int
-
-
-class Summary(Report):
-    """It prints as a table."""
-
-    source: str
-    revision: str | None
-    name: str | None
-    container: str
-    architecture: str
-    task: str | None
-    refusal: str | None
-    parameters: int
-    tensor_count: int
-    bytes_by_type: dict[str, int]
-    memory: dict[str, int]  # the bytes that the weights need in each dtype, and packed
-    rope: JsonObject | None
-    tokenizer: TokenizerFacts | None
-    config: JsonObject
-    skipped: dict[str, int]  # This key is there only if the model passes over some of the file's tensors.
-    metadata: JsonObject  # This key and the next are there only if they were asked for.
-    tensors: list[TensorFacts]
-
-    if TYPE_CHECKING:
-
-        @overload
-        def __getitem__(self, key: Literal["source", "container", "architecture"]) -> str: ...
-        @overload
-        def __getitem__(self, key: Literal["revision", "name", "task", "refusal"]) -> str | None: ...
-        @overload
-        def __getitem__(self, key: Literal["parameters", "tensor_count"]) -> int: ...
-        @overload
-        def __getitem__(self, key: Literal["bytes_by_type", "memory", "skipped"]) -> dict[str, int]: ...
-        @overload
-        def __getitem__(self, key: Literal["config", "metadata"]) -> JsonObject: ...
-        @overload
-        def __getitem__(self, key: Literal["rope"]) -> JsonObject | None: ...
-        @overload
-        def __getitem__(self, key: Literal["tokenizer"]) -> TokenizerFacts | None: ...
-        @overload
-        def __getitem__(self, key: Literal["tensors"]) -> list[TensorFacts]: ...
-        @overload
-        def __getitem__(self, key: str) -> Any: ...
-        def __getitem__(self, key: str) -> Any: ...
-
-    def _overview(self) -> dict[str, object]:
-        rows = {key: value for key, value in self.items() if key not in SHOWN_APART and value is not None}
-        for key in ("bytes_by_type", "memory"):
-            rows[key] = {kind: human_size(size) for kind, size in self[key].items()}
-        return rows | {key: value for key, value in self["config"].items() if key != "rope"}
-
-    def _tables(self) -> dict[str, list[tuple[str, ...]]]:
-        tables: dict[str, list[tuple[str, ...]]] = {}
-        if self.get("metadata"):
-            tables["metadata"] = [(key, shorten(repr(value), 120)) for key, value in self["metadata"].items()]
-        if self.get("tensors"):
-            tables["tensors"] = [
-                (tensor["name"], tensor["type"], str(tensor["shape"]), human_size(tensor["bytes"]))
-                for tensor in self["tensors"]
-            ]
-        return tables
-
-    def __str__(self) -> str:
-        return "\n\n".join(map(text_table, [self._overview().items(), *self._tables().values()]))
-
-    def __repr__(self) -> str:
-        kinds = as_text(", ".join(self["bytes_by_type"]))
-        return f"Summary({as_text(self['architecture'])}, {self['parameters']:,} parameters, {kinds})"
-
-    def _html(self) -> str:
-        overview = facts(self["name"] or self["source"], self._overview())
-        return overview + join(heading(title) + table(rows) for title, rows in self._tables().items())
 
 
 class Description(NamedTuple):
@@ -127,30 +38,48 @@ class Description(NamedTuple):
     rope: JsonObject | None
 
 
-def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, revision: str | None = None) -> Summary:
-    """Describes any GGUF or model folder. Where refzoo cannot run it, `refusal` says why."""
+class Trial(NamedTuple):
+    """How far a load gets without reading any weight."""
+
+    checkpoint: Checkpoint | None = None
+    skipped: Mapping[str, int] = {}
+    planned: Plan | None = None
+    refusal: str | None = None
+
+
+def inspect(
+    source: Source,
+    metadata: bool = False,
+    tensors: bool = False,
+    *,
+    revision: str | None = None,
+    base: Source | None = None,
+) -> Summary:
+    """Describes any GGUF or model folder. Where refzoo cannot run it, `refusal` says why.
+
+    An adapter's tensors are its own. Its parameters, memory and config are those of the model on its base.
+    """
     container, _, commit = resolve_source(source, headers_only=True, revision=revision)
     keys = _keys(container)
     stored = _stored(container)
-    parameters = sum(tensor.numel for tensor in stored)
-    checkpoint = None
-    refusal = None
-    skipped: Mapping[str, int] = {}
-    try:
-        checkpoint = read_checkpoint(container)
-        weights = checkpoint.weights()  # On the hub this fetches headers, so the plan does not ask again.
-        skipped = weights.skipped
-        module = plan(replace(checkpoint, weights=lambda: weights), compare_copies=False).module
-        parameters = sum(weight.numel() for weight in module.parameters())
-    except RefzooError as error:
-        refusal = str(error)
+    checkpoint, skipped, planned, refusal = _try_loading(container, base)
     described = _describe_known(checkpoint) if checkpoint else _describe_unknown(container, keys)
+    tokenizer = _tokenizer(container)
+    if checkpoint and checkpoint.adapter and checkpoint.base:
+        stored = list(dict.fromkeys([*stored, *checkpoint.adapter.tensors]))  # A package has these in a subfolder.
+        tokenizer = tokenizer or _tokenizer(checkpoint.base.container)
 
     by_type: Counter[str] = Counter()
     for tensor in stored:
         by_type[tensor.kind] += tensor.nbytes
+    if planned:
+        parameters = sum(weight.numel() for weight in planned.module.parameters())
+    else:
+        parameters = sum(tensor.numel for tensor in stored)
     memory = {dtype_name(dtype): parameters * dtype.itemsize for dtype in DENSE_DTYPES}
     memory["packed"] = by_type.total()
+    if checkpoint and planned and (checkpoint.base or skipped):  # What is loaded is then not what the file holds.
+        memory["packed"] = _loaded_bytes(planned)
     summary = Summary(
         source=str(container.path if isinstance(container, Gguf) else container.root),
         revision=commit,
@@ -164,9 +93,12 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
         bytes_by_type=dict(by_type.most_common()),
         memory=memory,
         rope=_plain(described.rope),
-        tokenizer=_plain(_tokenizer(container)),
+        tokenizer=_plain(tokenizer),
         config=_plain(described.config),
     )
+    origin = checkpoint.base.origin if checkpoint and checkpoint.base else None
+    if origin:
+        summary["base"] = BaseFacts(source=origin.source, revision=origin.revision)
     if skipped:
         summary["skipped"] = dict(skipped)
     if metadata:
@@ -177,6 +109,25 @@ def inspect(source: Source, metadata: bool = False, tensors: bool = False, *, re
             for tensor in stored
         ]
     return summary
+
+
+def _try_loading(container: Gguf | Folder, base: Source | None) -> Trial:
+    trial = Trial()
+    try:
+        checkpoint = read_checkpoint(container, base, headers_only=True)
+        trial = Trial(checkpoint)
+        weights = checkpoint.weights()  # On the hub this fetches headers, so the plan does not ask again.
+        trial = Trial(checkpoint, weights.skipped)
+        planned = plan(replace(checkpoint, weights=lambda: weights), compare_copies=False)
+    except RefzooError as error:
+        return trial._replace(refusal=str(error))
+    return trial._replace(planned=planned)
+
+
+def _loaded_bytes(planned: Plan) -> int:
+    """The weights as they are stored, and an adapter's factors beside them."""
+    weights = sum(tensor.nbytes for tensor in set(planned.stored.values()))
+    return weights + sum(update.nbytes for update in planned.updates.values())
 
 
 def _describe_known(checkpoint: Checkpoint) -> Description:
@@ -218,7 +169,8 @@ def _stored(container: Gguf | Folder) -> list[Stored]:
 def _keys(container: Gguf | Folder) -> JsonObject:
     if isinstance(container, Gguf):
         return container.metadata
-    with container.settings("config.json", optional=bool(container.glob("*.safetensors"))) as settings:
+    name = peft_folder.CONFIG if peft_folder.recognise(container) else "config.json"
+    with container.settings(name, optional=bool(container.glob("*.safetensors"))) as settings:
         return dict(settings.values)
 
 

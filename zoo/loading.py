@@ -39,14 +39,19 @@ WRAPPERS: dict[Task, type[LoadedModel]] = {
 }
 
 
-class LoadOptions(TypedDict, total=False):
-    """What the functions that take a source or a loaded model pass on to `load`."""
+class SharedLoadOptions(TypedDict, total=False):
+    """The options of `load` that two sources can share."""
 
     device: Device
     dtype: DType
     packed: bool
     fused: bool | None
     tokenizer: Source | Tokenizer | None
+
+
+class LoadOptions(SharedLoadOptions, total=False):
+    """What the functions that take a source or a loaded model pass on to `load`."""
+
     revision: str | None
     base: Source | BaseName | None
 

@@ -43,11 +43,11 @@ class Model(Shown, Generic[Module, Config]):
     base: BaseName | None = None  # the model that `adapter` was applied to
 
     def __init__(
-        self, module: Module, tokenizer: Tokenizer, metadata: dict[str, Any] | None = None, source: str = ""
+        self, module: Module, tokenizer: Tokenizer, metadata: dict[str, object] | None = None, source: str = ""
     ) -> None:
         self.module = module
         self.tokenizer = tokenizer
-        self.metadata = metadata or {}
+        self.metadata: dict[str, Any] = metadata or {}
         self.source = source
         self.stored: dict[str, Stored] = {}  # where and how the checkpoint holds each weight
         self.other_keys = OtherKeys()

@@ -246,8 +246,8 @@ def quantisation_error(source: Source, original: Source, ax: Axes | None = None)
 
 
 def _matrix_errors(source: Source, original: Source) -> Iterator[_MatrixError]:
-    rounded = plan(read_checkpoint(open_source(source))).stored
-    originals = plan(read_checkpoint(open_source(original))).stored
+    rounded = plan(read_checkpoint(open_source(source))).merged()
+    originals = plan(read_checkpoint(open_source(original))).merged()
     for name, tensor in rounded.items():
         is_alike = name in originals and originals[name].shape == tensor.shape
         require(is_alike, f"{original}: it is another model; {name} differs")

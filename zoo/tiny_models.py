@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.families import FAMILIES
 from refzoo.loaders.registry import TINY_ALIASES, Task, architecture_of, tiny_configs
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
-from refzoo.ops.errors import require
+from refzoo.models import Decision2Config, DecoderConfig, ModelConfig
+from refzoo.ops.errors import RefzooError, require
 
 from .arguments import require_count
 from .decision.answering import DecisionModel
@@ -28,24 +30,41 @@ TOKENIZERS: dict[Task, Callable[[], Tokenizer]] = {
 SCALES = ("weight", "running_var")  # PyTorch's names for the vectors of a norm that must stay positive
 
 
-def tiny(architecture: str, out: Source, seed: int = 0, quant: str | None = None) -> Path:
-    """Writes a random model of any `model_type` that refzoo runs, as a GGUF or a folder."""
-    return tiny_model(architecture, seed).save(out, quant)
+def tiny(
+    architecture: str, out: Source, seed: int = 0, quant: str | None = None, *, backbone: str | None = None
+) -> Path:
+    """Writes a random model of any `model_type` that refzoo runs, as a GGUF or a folder.
+
+    `backbone` is the type of the text model under a decision head, by default qwen3.
+    """
+    if backbone is None:
+        return tiny_model(architecture, seed).save(out, quant)
+    has_head = isinstance(_tiny_config(architecture), Decision2Config)
+    require(has_head, f"backbone is for decision2, not for {architecture!r}; leave it out")
+    below = _tiny_config(backbone)
+    if not isinstance(below, DecoderConfig):
+        raise RefzooError(f"the backbone {backbone!r} is not one of {', '.join(FAMILIES)}")
+    headless = replace(below, tie_word_embeddings=True)  # There is no output matrix under a decision head.
+    return tiny_model(architecture, seed, backbone=headless).save(out, quant)
 
 
 def tiny_model(architecture: str, seed: int = 0, **changes: object) -> LoadedModel:
     """`changes` replace fields of the config."""
-    configs = tiny_configs()
-    spelt = str(architecture).lower().replace("-", "_")
-    name = TINY_ALIASES.get(spelt, spelt)
-    require(name in configs, f"the architecture {architecture!r} is not one of {', '.join(configs)}")
+    config = replace(_tiny_config(architecture), **changes)  # type: ignore[arg-type]
     seed = require_count("seed", seed, least=0)
-    config = replace(configs[name], **changes)  # type: ignore[arg-type]
     kind = architecture_of(config)
     with torch.random.fork_rng(devices=[]):
         module = kind.build(config).eval()
     randomise(module, seed)
-    return wrap(module, TOKENIZERS[kind.task](), {"name": f"tiny-{name}"})
+    return wrap(module, TOKENIZERS[kind.task](), {"name": f"tiny-{config.model_type}"})
+
+
+def _tiny_config(architecture: str) -> ModelConfig:
+    configs = tiny_configs()
+    spelt = str(architecture).lower().replace("-", "_")
+    name = TINY_ALIASES.get(spelt, spelt)
+    require(name in configs, f"the architecture {architecture!r} is not one of {', '.join(configs)}")
+    return configs[name]
 
 
 @torch.no_grad()

@@ -7,12 +7,14 @@ from typer import Argument, Option
 import refzoo
 
 if TYPE_CHECKING:
+    from refzoo.loaders.containers.sources import Source
     from refzoo.loading import LoadedModel, LoadOptions
 
 Wrapper = TypeVar("Wrapper", bound="LoadedModel")
 
 Model = Annotated[str, Argument(help="A GGUF file, a folder, a hub id, or a hub id with :QUANT.")]
 Revision = Annotated[str | None, Option(help="A commit, a branch or a tag of a model on the hub.")]
+Base = Annotated[str | None, Option(help="Where MODEL is an adapter: its base, in place of the one that it names.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 DType = Annotated[str, Option(help="float32, bfloat16, float16 or float64.")]
 Packed = Annotated[bool, Option("--packed", help="Keep the weights in their blocks: less memory, faster decoding.")]
@@ -26,18 +28,18 @@ Punctuation = Annotated[bool, Option(help="Ask for punctuation and capitals.")]
 Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as transformers does.")]
 
 
-def wrapper_of(source: str, revision: str | None) -> "type[LoadedModel]":
+def wrapper_of(source: str, revision: str | None, base: "Source | None") -> "type[LoadedModel]":
     """The class that `refzoo.load` would give. No weights are read."""
     from refzoo.loaders.registry import architecture_of
     from refzoo.loading import WRAPPERS
 
-    config = refzoo.load_config(source, revision=revision)
+    config = refzoo.load_config(source, revision=revision, base=base)
     return WRAPPERS[architecture_of(config).task]
 
 
 def load_as(wrapper: type[Wrapper], source: str, cuda_graph: bool = False, **options: "Unpack[LoadOptions]") -> Wrapper:
     """Refuses a model of another kind before its weights are read."""
-    found = wrapper_of(source, options.get("revision"))
+    found = wrapper_of(source, options.get("revision"), options.get("base"))
     if found is not wrapper:
         raise refzoo.RefzooError(f"{source}: this is a {found.task} model; use `refzoo {found.command}`")
     loaded = refzoo.load(source, cuda_graph=cuda_graph, **options)

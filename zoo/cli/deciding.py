@@ -9,7 +9,7 @@ from typer import Argument, Exit
 
 import refzoo
 
-from .common import Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import Base, Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
 from .printing import BAD_INPUT, print_error, print_warning, reader_has_left, to_json
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def decide(
         Path, Argument(help="One request, a list of them, or JSON Lines; - for standard input.")
     ] = Path("-"),
     revision: Revision = None,
+    base: Base = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -37,7 +38,14 @@ def decide(
     require(request_file == STANDARD_INPUT or user_path(request_file).exists(), f"{request_file}: no such file")
     unit, records = read_records(request_file)
     loaded = load_as(
-        refzoo.DecisionModel, model, revision=revision, device=device, dtype=dtype, packed=packed, tokenizer=tokenizer
+        refzoo.DecisionModel,
+        model,
+        revision=revision,
+        base=base,
+        device=device,
+        dtype=dtype,
+        packed=packed,
+        tokenizer=tokenizer,
     )
     requests = RequestFile(request_file, unit)
     responses = requests.responses(loaded, records)

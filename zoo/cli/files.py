@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import DType, Json, Model, Quant, Revision, Tokenizer, wrapper_of
+from .common import Base, DType, Json, Model, Quant, Revision, Tokenizer, wrapper_of
 from .printing import show, show_written
 
 Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
@@ -18,10 +18,11 @@ def inspect(
     metadata: Annotated[bool, Option("--metadata", help="Also list every key.")] = False,
     tensors: Annotated[bool, Option("--tensors", help="Also list every tensor.")] = False,
     revision: Revision = None,
+    base: Base = None,
     as_json: Json = False,
 ) -> None:
     """Describe a checkpoint without reading its weights."""
-    show(as_json, refzoo.inspect(model, metadata, tensors, revision=revision))
+    show(as_json, refzoo.inspect(model, metadata, tensors, revision=revision, base=base))
 
 
 def convert(
@@ -29,6 +30,7 @@ def convert(
     out: Out,
     quant: Quant = None,
     revision: Revision = None,
+    base: Base = None,
     dtype: DType = "float32",
     tokenizer: Tokenizer = None,
     as_json: Json = False,
@@ -36,8 +38,8 @@ def convert(
     """Write a model as a GGUF or a hub folder."""
     from refzoo.loaders.saving import check_target
 
-    check_target(out, quant, wrapper_of(model, revision).task)
-    path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision).save(out, quant)
+    check_target(out, quant, wrapper_of(model, revision, base).task)
+    path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision, base=base).save(out, quant)
     show_written(as_json, path)
 
 
@@ -46,8 +48,9 @@ def tiny(
     out: Out,
     seed: int = 0,
     quant: Quant = None,
+    backbone: Annotated[str | None, Option(help="For decision2: the text model under its head.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a small checkpoint with seeded random weights."""
-    path = refzoo.tiny(architecture, out, seed, quant)
+    path = refzoo.tiny(architecture, out, seed, quant, backbone=backbone)
     show_written(as_json, path)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import CudaGraph, Device, DType, Fused, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import Base, CudaGraph, Device, DType, Fused, Json, Model, Packed, Revision, Tokenizer, load_as
 from .printing import print_remark, reader_has_left, to_json
 
 
@@ -27,6 +27,7 @@ def generate(
     seed: int | None = None,
     stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
     revision: Revision = None,
+    base: Base = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -48,6 +49,7 @@ def generate(
         refzoo.LanguageModel,
         model,
         revision=revision,
+        base=base,
         device=device,
         dtype=dtype,
         packed=packed,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Device, DType, Fused, Json, Model, Packed, Quant, Revision, Tokenizer
+from .common import Base, Device, DType, Fused, Json, Model, Packed, Quant, Revision, Tokenizer
 from .printing import show
 
 DataFile = Annotated[Path, Argument(help="JSON Lines, a JSON list, CSV or TSV.")]
@@ -39,6 +39,7 @@ def finetune(
     calibrate: Annotated[Path | None, Option(help="Held-out rows to fit a decision model's temperatures on.")] = None,
     quant: Quant = None,
     revision: Revision = None,
+    base: Base = None,
     device: Annotated[str | None, Option(help="cpu or cuda. By default, accelerate's choice.")] = None,
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -69,6 +70,7 @@ def finetune(
         gradient_checkpointing=gradient_checkpointing,
         save_every=save_every,
         revision=revision,
+        base=base,
     )
     if os.environ.get("RANK", "0") == "0":  # Under `accelerate launch`, only one process prints.
         show(as_json, result)
@@ -79,6 +81,7 @@ def evaluate(
     test_file: DataFile,
     question: Question = None,
     revision: Revision = None,
+    base: Base = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -92,6 +95,7 @@ def evaluate(
         test_file,
         question,
         revision=revision,
+        base=base,
         device=device,
         dtype=dtype,
         packed=packed,
@@ -108,11 +112,15 @@ def calibrate(
     question: Question = None,
     quant: Quant = None,
     revision: Revision = None,
+    base: Base = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Fit a decision model's temperatures on held-out rows."""
-    show(as_json, refzoo.calibrate(model, held_out_file, output, quant, question, revision=revision, device=device))
+    figures = refzoo.calibrate(
+        model, held_out_file, output, quant, question, revision=revision, base=base, device=device
+    )
+    show(as_json, figures)
 
 
 def drift(
@@ -122,6 +130,8 @@ def drift(
     question: Question = None,
     revision: Annotated[str | None, Option(help="A commit, a branch or a tag of MODEL on the hub.")] = None,
     other_revision: Annotated[str | None, Option(help="The same for OTHER.")] = None,
+    base: Base = None,
+    other_base: Annotated[str | None, Option(help="The same for OTHER.")] = None,
     device: Device = "cpu",
     packed: Packed = False,
     as_json: Json = False,
@@ -134,6 +144,8 @@ def drift(
         question,
         revision=revision,
         other_revision=other_revision,
+        base=base,
+        other_base=other_base,
         device=device,
         packed=packed,
     )

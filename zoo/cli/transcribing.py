@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 import refzoo
 
 from .common import (
+    Base,
     CudaGraph,
     Device,
     Dither,
@@ -51,6 +52,7 @@ def transcribe(
     batch_size: Annotated[int, Option(min=1, help="Chunks decoded together.")] = 4,
     dither: Dither = True,
     revision: Revision = None,
+    base: Base = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -73,6 +75,7 @@ def transcribe(
         refzoo.SpeechModel,
         model,
         revision=revision,
+        base=base,
         device=device,
         dtype=dtype,
         packed=packed,

@@ -2,33 +2,21 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 from torch import Tensor
 
 from refzoo.loaders.containers.sources import Source
-from refzoo.loaders.dtypes import DType
 from refzoo.loaders.progress import progress
-from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
-from ..loading import Device, LoadOptions, as_model
+from ..loading import LoadOptions, SharedLoadOptions, as_model
 from ..model import AnyModel
 from .base_task import AnyTask, Example
 from .data_files import Data
 from .decision_rows import GivenQuestion
 from .figures import Differences, Figures
 from .tasks import training_task
-
-
-class SharedLoadOptions(TypedDict, total=False):
-    """The `LoadOptions` that `drift` gives to both models."""
-
-    device: Device
-    dtype: DType
-    packed: bool
-    fused: bool | None
-    tokenizer: Source | Tokenizer | None
 
 
 def evaluate(
@@ -51,14 +39,17 @@ def drift(
     *,
     revision: str | None = None,
     other_revision: str | None = None,
+    base: Source | None = None,
+    other_base: Source | None = None,
     **load_options: Unpack[SharedLoadOptions],
 ) -> Figures:
     """The largest change in a probability between two files of one model, and the answers that change.
 
     `revision` is that of `model` alone, and `other_revision` that of `other`: they may be two commits of one hub id.
+    So it is with `base` and `other_base`, for adapters.
     """
-    first = training_task(as_model(model, revision=revision, **load_options), question=question)
-    second = training_task(as_model(other, revision=other_revision, **load_options), question=question)
+    first = training_task(as_model(model, revision=revision, base=base, **load_options), question=question)
+    second = training_task(as_model(other, revision=other_revision, base=other_base, **load_options), question=question)
     require(first.model.task == second.model.task, "the two models are of different kinds")
     examples = first.read(data, "run")
     other_examples = second.read(data, "run")

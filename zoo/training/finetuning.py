@@ -51,18 +51,22 @@ def finetune(
     packed: bool = False,
     tokenizer: Source | Tokenizer | None = None,
     revision: str | None = None,
+    base: Source | None = None,
     **settings: Unpack[TrainingSettings],
 ) -> Figures:
     """Trains a copy of `model` and writes it to `output`. Called again after a kill, it resumes.
 
     `task="decision"` puts a new head on a language model. `settings` are the fields of `Recipe`, such as
     `epochs`, `lr`, `batch_size` and `seed`. The export is float32 unless `quant` asks for less.
+    Where `model` is an adapter, the export is a whole model, with that adapter merged into its base.
     """
     recipe = parse_recipe(method, settings)
     require_extra("train", "fine-tuning", only=recipe.packages)
     device = _training_device(model, device, packed)
     with accelerated(recipe.mixed_precision, device) as accelerator, torch.random.fork_rng():
-        source = as_model(model, device=accelerator.device, packed=packed, tokenizer=tokenizer, revision=revision)
+        source = as_model(
+            model, device=accelerator.device, packed=packed, tokenizer=tokenizer, revision=revision, base=base
+        )
         kind = chosen_task(source, task)
         _require_trainable(source, recipe)
         torch.manual_seed(recipe.seed % 2**64)  # A new head and the adapters draw their first values from this.

@@ -68,6 +68,9 @@ def with_new_head(model: LanguageModel) -> DecisionModel:
     module.head = DecisionHead(backbone.hidden_size, config.head_dim).to(model.device)
     decider = DecisionModel(module.eval(), model.tokenizer, model.metadata, model.source)
     decider.revision = model.revision
+    decider.adapter = model.adapter
+    decider.base = model.base
+    decider.stored = {name: tensor for name, tensor in model.stored.items() if name.startswith("model.")}
     decider.other_keys = model.other_keys
     return decider
 

@@ -58,8 +58,8 @@ def test_rope_is_shown_apart_also_under_a_head(tiny):
 
 
 def test_inspect_names_the_tensors_that_are_passed_over(cli, tiny, monkeypatch):
-    def read_with_a_tower(container):
-        checkpoint = read_checkpoint(container)
+    def read_with_a_tower(container, base, headers_only):
+        checkpoint = read_checkpoint(container, base, headers_only)
         weights = checkpoint.weights()._replace(skipped={"vision tower": 12})
         return replace(checkpoint, weights=lambda: weights)
 

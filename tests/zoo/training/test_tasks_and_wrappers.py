@@ -13,7 +13,6 @@ from helpers import outputs
 from refzoo import RefzooError
 from refzoo.loading import LoadOptions
 from refzoo.tiny_models import tiny_model
-from refzoo.training.evaluation import SharedLoadOptions
 from refzoo.training.recipe import Recipe, TrainingSettings
 from training_data import CHATS, DECISIONS, speech_rows, write_lines
 
@@ -136,7 +135,8 @@ def test_an_unknown_option_of_a_task_is_named():
 
 def test_the_typed_keywords_are_those_that_are_taken():
     assert TrainingSettings.__annotations__ == {f.name: f.type for f in fields(Recipe) if f.name != "method"}
-    assert SharedLoadOptions.__annotations__ | {"revision": str | None} == LoadOptions.__annotations__
+    taken = refzoo.load.__annotations__
+    assert {name: taken[name] for name in LoadOptions.__annotations__} == LoadOptions.__annotations__
 
 
 @pytest.mark.oracle
