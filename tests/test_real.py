@@ -1,4 +1,4 @@
-"""The real checkpoints. The decision answers are their publisher's, recorded on a GPU in BF16."""
+"""The real checkpoints. The decision answers are their publisher's."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import refzoo
 from helpers import JFK, nmse
+from refzoo.loaders.memory import free_memory, human_size
 
 pytestmark = pytest.mark.real
 
@@ -25,6 +26,7 @@ QUEUES = {
     "account": "Login and account access",
 }
 TICKET = {"channel": "email", "plan": "enterprise", "message": "Our dashboard has been unavailable for two hours."}
+# Kai's answers, recorded on a GPU in BF16.
 RECORDED = [
     (
         "The order arrived damaged yesterday. The customer has a receipt and asks for a replacement today.",
@@ -71,6 +73,55 @@ RECORDED = [
         ],
     ),
 ]
+STATE = "Write a Python function that merges two sorted lists and explain its running time."
+DOMAINS = {"code": "Programming", "math": "Mathematics", "other": "Anything else"}
+QUESTIONS = {
+    "domain": question("choice", "Which domain does this request belong to?", DOMAINS),
+    "reasoning": question("noul", "Does answering this request need multi-step reasoning?"),
+    "difficulty": question("score", "How difficult is this request?", ["Trivial", "Moderate", "Hard"]),
+}
+# Each model's revision, and its probabilities for those questions in float32 on a CPU. They are from
+# registry/golden_answers.json of the publisher's vllm_sr_runtime.
+ANSWERS = {
+    "Kai-0.6B": (
+        "881bee413681d80ebeac86afcda8b4138dae516e",
+        [[0.906878, 0.029287, 0.063835], [0.499957], [0.357689, 0.345561, 0.296750]],
+    ),
+    "Eos-0.8B": (
+        "ad0aa724c924f7c4194be94b1b8441caf2d61c01",
+        [[0.950753, 0.004675, 0.044572], [0.618058], [0.322202, 0.507171, 0.170627]],
+    ),
+    "Sol-2B": (
+        "4b75b52114583b4519001492e8dfb0926c89cfe1",
+        [[0.958566, 0.016277, 0.025157], [0.456817], [0.416779, 0.537742, 0.045479]],
+    ),
+    "Nox-4B": (
+        "ce1bdc9d91333aae2bf496ec48c66e1a913eb0a0",
+        [[0.943034, 0.028072, 0.028894], [0.565249], [0.455035, 0.448818, 0.096146]],
+    ),
+    "Lux-9B": (
+        "214ffa4322bc1bce3215c1bd5de6168402c76969",
+        [[0.976499, 0.011070, 0.012430], [0.482190], [0.372911, 0.576216, 0.050873]],
+    ),
+    "Vega-27B": (
+        "9b067a95560284dac8c98ef4130fd5a2c5a92ff9",
+        [[0.880263, 0.058359, 0.061378], [0.685599], [0.272743, 0.590121, 0.137136]],
+    ),
+}
+
+
+def probabilities(answer):
+    return [answer["noul"]] if "noul" in answer else list(answer["probabilities"].values())
+
+
+def load_in_float32(source, revision):
+    """Packed weights give the same numbers in less memory. The test is skipped if those do not fit either."""
+    summary = refzoo.inspect(source, revision=revision)
+    assert summary.refusal is None
+    room = 0.8 * free_memory(torch.device("cpu"))  # The rest is for loading and running.
+    if summary.memory["packed"] > room:
+        pytest.skip(f"{source} needs {human_size(summary.memory['packed'])}, and there is room for {human_size(room)}")
+    return refzoo.load(source, packed=summary.memory["float32"] > room, revision=revision)
 
 
 def test_qwen3():
@@ -94,8 +145,26 @@ def test_kai(source, bound):
         response = model.system_one(state, {str(index): given for index, (given, _) in enumerate(asked)})
         assert response["usage"]["input_tokens"] == tokens
         for answer, (_, expected) in zip(response["answers"].values(), asked, strict=True):
-            found = [answer["noul"]] if "noul" in answer else list(answer["probabilities"].values())
-            assert found == pytest.approx(expected, abs=bound)
+            assert probabilities(answer) == pytest.approx(expected, abs=bound)
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_each_decision_model_at_its_revision(name):
+    revision, recorded = ANSWERS[name]
+    response = load_in_float32(f"vllm-sr/Decision-2.0-{name}", revision).system_one(STATE, QUESTIONS)
+    for key, expected in zip(QUESTIONS, recorded, strict=True):
+        assert probabilities(response.answers[key]) == pytest.approx(expected, abs=1e-3)
+    if not name.startswith("Kai"):  # The lengths are known for Qwen3.5's vocabulary only.
+        assert response.usage["input_tokens"] == 107 + 90 + 105
+
+
+def test_qwen3_5():
+    """The values are those of transformers' own test of this checkpoint, which runs it in BF16."""
+    model = refzoo.load("Qwen/Qwen3.5-0.8B", dtype=torch.bfloat16)
+    continued = model.generate("My favourite condiment is ", 20)
+    assert continued.text == "100% real.\nThe 100% real is the only one that is"
+    likeliest = model.logits([1, 306, 4658, 278, 6593, 310, 2834, 338]).argmax(-1)
+    assert likeliest.tolist() == [198, 74, 9230, 198, 1, 264, 1, 198]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+from safetensors.torch import save_file
 from test_hub import hub  # noqa: F401
 
 import refzoo
 from helpers import ROOT
 from mock_hub import REPO
 from ports import about
+from refzoo.loaders.dialects.peft_folder import CONFIG, WEIGHTS
 from training_data import write_lines
 
 RELEASE = ROOT / "tests/release/280491e"
@@ -60,3 +62,17 @@ def test_each_command_passes_its_revision_on(old, cli, tmp_path):
     ]
     expected = refzoo.load(RELEASE / "text.gguf").generate("It", temperature=1, seed=0).text + "\n"
     assert printed[0] != printed[1] == expected
+
+
+def test_inspecting_an_adapter_fetches_no_weights_of_its_base(hub, tiny, tmp_path):  # noqa: F811
+    commit = hub.push({file.name: file.read_bytes() for file in tiny("qwen3").iterdir()})
+    hub.push({"README.md": b"The model has moved."})
+    root = tmp_path / "adapter"
+    root.mkdir()
+    save_file({"model.norm.weight": refzoo.load_state_dict(tiny("qwen3"))["model.norm.weight"]}, root / WEIGHTS)
+    (root / CONFIG).write_text(json.dumps({"peft_type": "LORA", "base_model_name_or_path": REPO, "revision": commit}))
+    summary = refzoo.inspect(root)
+    assert summary.refusal is None
+    assert summary.base == {"source": REPO, "revision": commit}
+    assert list((tmp_path / "cache").rglob("config.json"))
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
