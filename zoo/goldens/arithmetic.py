@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name, find_dtype
 from refzoo.loaders.edits import foreign_code, is_exactly
-from refzoo.ops import Attention
+from refzoo.ops import Attention, CausalConvolution
 from refzoo.ops.blocks import FORMATS, PLAIN_TYPES, block_size
 from refzoo.ops.errors import RefzooError
 from refzoo.ops.norms import at_least_float32
@@ -26,6 +26,7 @@ from ..hooks import overriding
 Multiply = Callable[[Tensor], Tensor]
 Product = Callable[[str, Tensor, Multiply], Tensor]  # from a linear layer's path, input and plain product, its output
 PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
+NEVER_ROUNDED = (CausalConvolution,)  # ggml runs these in float32, whatever the file's type.
 # ggml rounds a product's input to blocks of Q8_K where the weights have blocks of that size, and else to Q8_0 or Q8_1.
 Q8_K_SIZE = 256
 Q8_0_SIZE = 32
@@ -66,13 +67,21 @@ def ggml_product(stored: Mapping[str, Stored], nudge: float = 1.0) -> Product:
         if weight is None:
             return multiply(x)
         if weight.kind not in PLAIN_TYPES:
-            return _block_product(weight, x, multiply, nudge)
+            return _product_in_file_order(weight, x, multiply, nudge)
         dtype = PLAIN_TYPES[weight.kind]
         if dtype in (torch.float32, torch.float64):
             return multiply(x)
         return multiply(x.to(dtype).to(x.dtype))
 
     return product
+
+
+def _product_in_file_order(weight: Stored, x: Tensor, multiply: Multiply, nudge: float) -> Tensor:
+    """The blocks run along the file's columns, which may lie in another order than ours."""
+    if weight.column_order is None:
+        return _block_product(weight, x, multiply, nudge)
+    order = weight.column_order.to(x.device)
+    return _block_product(weight, x[..., order.argsort()], lambda rounded: multiply(rounded[..., order]), nudge)
 
 
 def _block_product(weight: Stored, x: Tensor, multiply: Multiply, nudge: float) -> Tensor:
@@ -106,7 +115,7 @@ def unrounded_modules(
     root: nn.Module, stored: Mapping[str, Stored], only_add_matrices: Collection[type[nn.Module]]
 ) -> dict[str, str]:
     """The modules with matrices that a `Product` does not reach, by path, each with what it runs."""
-    foreign = foreign_code(root, frozenset((*PLAIN_LAYERS, *only_add_matrices)))
+    foreign = foreign_code(root, frozenset((*PLAIN_LAYERS, *NEVER_ROUNDED, *only_add_matrices)))
     return {
         path: what
         for path, what in foreign.items()

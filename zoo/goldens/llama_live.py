@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.sources import open_source
-from refzoo.loaders.dialects.tables import ReorderedRows
 from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.registry import architecture_of
 from refzoo.ops.errors import blame, require
@@ -127,7 +126,7 @@ class LlamaCpp:
             self._require(api.llama_process(self.context, api.LLAMA_PROCESS_TYPE_DECODE, batch) == 0)
         finally:
             api.llama_batch_ext_free(batch)
-        return {path: self._in_our_layout(path, values) for path, values in self._seen.items()}
+        return {path: self.graph.in_our_layout(path, values, self.row_of) for path, values in self._seen.items()}
 
     def _add_tokens(self, batch: Any, ids: Sequence[int], start: int) -> None:
         api = self.api
@@ -167,14 +166,6 @@ class LlamaCpp:
         operand = node.src[0].contents.name.decode() if node.src[0] else ""
         path = self.graph.path_of(node.name.decode(), operation, operand)
         return path if path in self.wanted and node.type == GGML_F32 else None
-
-    def _in_our_layout(self, path: str, values: Tensor) -> Tensor:
-        weight = self.graph.weight_followed(path)
-        if weight is not None:
-            transform = self.row_of(weight).transform
-            if isinstance(transform, ReorderedRows):
-                values = values[..., transform.order(values.shape[-1])]
-        return values if self.graph.has_heads(path) else values[0]
 
 
 def run_live(path: Path, task: str, passes: Mapping[str, Pass], wanted: Collection[str]) -> dict[str, Tensor]:

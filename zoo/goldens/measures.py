@@ -40,7 +40,9 @@ def first_wrong(lines: Iterable[Line]) -> Line | None:
 
 def by_position(key: str, tensor: Tensor) -> Tensor:
     """[positions, channels], in float64."""
-    if has_trait(key, Trait.POSITIONS_SECOND) and tensor.ndim > 1:
+    if has_trait(key, Trait.NO_POSITIONS):
+        tensor = tensor[None]
+    elif has_trait(key, Trait.POSITIONS_SECOND) and tensor.ndim > 1:
         tensor = tensor.movedim(1, 0)
     return torch.atleast_2d(tensor).flatten(1).to("cpu", torch.float64)
 
@@ -80,8 +82,7 @@ def overlap(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
         return Overlap(values.reshape(shape), WHOLE)
     while values.ndim > len(shape) and len(values) == 1:
         values = values[0]
-    positions_first = len(shape) > 1 and not has_trait(key, Trait.POSITIONS_SECOND)
-    if positions_first and values.numel() == shape[1:].numel():
+    if has_positions_first(key, shape) and values.numel() == shape[1:].numel():
         return Overlap(values.reshape(1, *shape[1:]), LAST_POSITION)
     if values.ndim != len(shape):
         return None
@@ -92,6 +93,10 @@ def overlap(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
     if has_trait(key, Trait.ENCODER_FRAMES):
         return _without_padding_frame(key, values, shape)
     return None
+
+
+def has_positions_first(key: str, shape: torch.Size) -> bool:
+    return len(shape) > 1 and not has_trait(key, Trait.POSITIONS_SECOND) and not has_trait(key, Trait.NO_POSITIONS)
 
 
 def _has_unused_slots(key: str, values: Tensor, shape: torch.Size) -> bool:

@@ -86,7 +86,8 @@ class Replay:
         if found is None:
             return output
         values = found.values if jitter is None else _jittered(found.values, jitter)
-        forced = output.clone()
+        # Contiguous values stay in their memory when heads are joined, so a product still knows them for the port's.
+        forced = output.clone(memory_format=torch.contiguous_format)
         forced[found.region] = values.to(output)
         if values.shape == output.shape:
             self._recent.append(forced)

@@ -1,5 +1,6 @@
 """Inputs, parameters and outputs of single ops, for someone who writes one kernel."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -10,11 +11,23 @@ import gguf
 import torch
 from torch import Generator, Tensor
 from torch.func import functional_call
+from torch.nn import functional as F
 
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.containers.versioned_files import VersionedFormat
-from refzoo.ops import Attention, LayerNorm, RMSNorm, Rope, RopeConfig, Rotate, causal_mask, dequantize
+from refzoo.ops import (
+    Attention,
+    CausalConvolution,
+    DeltaRule,
+    LayerNorm,
+    RMSNorm,
+    Rope,
+    RopeConfig,
+    Rotate,
+    causal_mask,
+    dequantize,
+)
 from refzoo.ops.blocks import PLAIN_TYPES, block_size, can_dequantize
 
 from ..arguments import require_count
@@ -49,6 +62,22 @@ class AttentionSizes(NamedTuple):
     causal: bool
 
 
+class DeltaSizes(NamedTuple):
+    tokens: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    has_state: bool  # Without one, the incoming state is zeros.
+
+
+class ConvolutionSizes(NamedTuple):
+    tokens: int
+    channels: int
+    taps: int
+    has_window: bool  # Without one, the earlier inputs are zeros.
+
+
 ROPES = (
     RopeSizes(4, 4, 64, 64, 0, 1e4, 1.0),
     RopeSizes(16, 8, 128, 128, 37, 1e6, 1.0),
@@ -64,6 +93,24 @@ ATTENTIONS = (
     AttentionSizes(3, 20, 4, 1, 160, causal=True),
     AttentionSizes(4, 9, 2, 2, 48, causal=False),
 )
+# Kernels mostly take 64 tokens at a time, so the lengths lie about that.
+DELTA_RULES = (
+    DeltaSizes(1, 1, 2, 128, 128, has_state=True),
+    DeltaSizes(7, 4, 4, 16, 16, has_state=False),
+    DeltaSizes(63, 2, 4, 32, 32, has_state=True),
+    DeltaSizes(64, 2, 4, 16, 16, has_state=False),
+    DeltaSizes(65, 2, 6, 12, 20, has_state=True),
+    DeltaSizes(130, 2, 6, 16, 16, has_state=True),
+)
+WEAKEST_DECAY = 0.002  # as −g of one token
+STRONGEST_DECAY = 320.0  # Real models reach 316.
+CONVOLUTIONS = (
+    ConvolutionSizes(1, 96, 4, has_window=True),
+    ConvolutionSizes(2, 40, 4, has_window=True),  # Part of the old window stays in the next one.
+    ConvolutionSizes(9, 40, 4, has_window=False),
+    ConvolutionSizes(65, 33, 4, has_window=True),
+    ConvolutionSizes(5, 16, 2, has_window=True),
+)
 NORMS = {"rms_norm": RMSNorm, "layer_norm": LayerNorm}
 EPSILON_BY_WIDTH = {100: 1e-5, 1024: 1e-6}
 
@@ -76,7 +123,9 @@ def op_vectors(out: Source, seed: int = 0) -> Path:
     listed = []
     tensors = {}
     counts: Counter[str] = Counter()
-    for case in (*_rope(generator), *_norms(generator), *_attention(generator), *_blocks(generator)):
+    # All draw from one generator, so a new op goes last, where it changes no other's values.
+    ops = (_rope, _norms, _attention, _blocks, _delta_rule, _causal_convolution)
+    for case in (case for cases_of in ops for case in cases_of(generator)):
         name = f"{case.op}.{counts[case.op]}"
         counts[case.op] += 1
         listed.append({"name": name, "op": case.op, "parameters": case.parameters, "tensors": list(case.tensors)})
@@ -137,3 +186,38 @@ def _blocks(generator: Generator) -> Iterator[Case]:
         blocks = drawn[is_tame][:8]
         parameters = {"type": kind.name, "ggml_type": kind.value}
         yield Case("dequantize", parameters, {"blocks": blocks, "out": dequantize(blocks, kind.name)})
+
+
+def _delta_rule(generator: Generator) -> Iterator[Case]:
+    for tokens, key_heads, heads, key_dim, value_dim, has_state in DELTA_RULES:
+        state_shape = (heads, key_dim, value_dim)
+        drawn = {
+            "q": F.normalize(_random(generator, tokens, key_heads, key_dim), dim=-1),
+            "k": F.normalize(_random(generator, tokens, key_heads, key_dim), dim=-1),
+            "v": _random(generator, tokens, heads, value_dim),
+            "g": _decays(generator, tokens, heads),
+            "beta": _random(generator, tokens, heads).sigmoid(),
+            "state": _random(generator, *state_shape) if has_state else torch.zeros(state_shape),
+        }
+        inputs = {name: values.float().double() for name, values in drawn.items()}
+        scale = key_dim**-0.5
+        out, state_out = DeltaRule(scale, chunk=1)(*(values[None] for values in inputs.values()))
+        yield Case("delta_rule", {"scale": scale}, inputs | {"out": out[0].contiguous(), "state_out": state_out[0]})
+
+
+def _decays(generator: Generator, tokens: int, heads: int) -> Tensor:
+    """The first head remembers for hundreds of tokens, and the last forgets at once."""
+    rates = torch.linspace(math.log(WEAKEST_DECAY), math.log(STRONGEST_DECAY), heads, dtype=torch.float64).exp()
+    return -rates * F.softplus(_random(generator, tokens, heads))
+
+
+def _causal_convolution(generator: Generator) -> Iterator[Case]:
+    for tokens, channels, taps, has_window in CONVOLUTIONS:
+        x = _random(generator, tokens, channels)
+        weight = _random(generator, channels, taps)
+        window = _random(generator, taps - 1, channels) if has_window else x.new_zeros(taps - 1, channels)
+        convolution = CausalConvolution(channels, taps)
+        out = functional_call(convolution, {"weight": weight[:, None]}, (x[None], window[None]))[0]
+        window_out = convolution.next_window(x[None], window[None])[0]
+        tensors = {"x": x, "weight": weight, "window": window, "out": out, "window_out": window_out}
+        yield Case("causal_convolution", {"taps": taps}, tensors)

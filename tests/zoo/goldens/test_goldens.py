@@ -225,6 +225,7 @@ def test_the_fixture_dump(tmp_path, file):
 
 
 def test_op_vectors_follow_their_formulas(tmp_path):
+    recurrent_ops = {"delta_rule", "causal_convolution"}  # test_recurrent_vectors.py checks these.
     with safe_open(refzoo.op_vectors(tmp_path / "vectors"), "pt") as file:
         cases = json.loads(file.metadata()["refzoo"])["cases"]
         for case in cases:
@@ -247,14 +248,21 @@ def test_op_vectors_follow_their_formulas(tmp_path):
             elif case["op"] == "dequantize":
                 assert len(t["out"]) == 8
                 assert (t["out"].numpy() == gguf.dequantize(t["blocks"].numpy(), p["ggml_type"])).all()
-            else:
+            elif case["op"] not in recurrent_ops:
                 close(
                     t["out"],
                     getattr(F, case["op"])(
                         t["x"], t["weight"].shape, *(t[key] for key in case["tensors"][1:-1]), p["eps"]
                     ),
                 )
-    assert {case["op"] for case in cases} == {"rope", "rms_norm", "layer_norm", "attention", "dequantize"}
+    assert {case["op"] for case in cases} == {
+        "rope",
+        "rms_norm",
+        "layer_norm",
+        "attention",
+        "dequantize",
+        *recurrent_ops,
+    }
 
 
 def test_a_bad_step_is_never_taken_for_a_near_tie(folder, tmp_path):

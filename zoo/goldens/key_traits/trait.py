@@ -6,6 +6,9 @@ from enum import Enum, auto
 class Trait(Enum):
     ROW_FOR_EACH_TOKEN = auto()
     POSITIONS_SECOND = auto()  # Heads or channels come first.
+    NO_POSITIONS = auto()  # It is a state after the pass's last token, and is judged as one position.
+    READS_A_WINDOW = auto()  # Only its first few positions depend on what came before the pass.
+    READS_A_STATE = auto()  # It depends on what its layer kept of earlier tokens, which no mask can hide.
     PROBABILITIES = auto()  # It is attention's weights, [heads, queries, keys].
     NORM = auto()
     BATCH_NORM = auto()

@@ -4,12 +4,12 @@ A family whose graph is not the plain decoder's has a file of its own here, and 
 new `Graph`, or extends `decoder.GRAPH` with `dataclasses.replace`.
 """
 
-from refzoo.models import DecoderConfig
+from refzoo.models import DecoderConfig, Qwen3_5Config
 
-from . import decoder
+from . import decoder, qwen3_5
 from .graph import Graph
 
-GRAPHS: dict[type[DecoderConfig], Graph] = {DecoderConfig: decoder.GRAPH}
+GRAPHS: dict[type[DecoderConfig], Graph] = {DecoderConfig: decoder.GRAPH, Qwen3_5Config: qwen3_5.GRAPH}
 
 
 def graph_of(config: DecoderConfig) -> Graph:

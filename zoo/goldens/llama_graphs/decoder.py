@@ -1,6 +1,6 @@
 """llama.cpp's graph of a plain decoder, whose blocks have attention and a gated feed-forward layer."""
 
-from .graph import Graph
+from .graph import Follows, Graph
 
 BLOCK = "model.layers.{}"
 ATTENTION = f"{BLOCK}.self_attn"
@@ -36,10 +36,10 @@ GRAPH = Graph(
         "result_output": "lm_head",
     },
     channels_follow={
-        f"{ATTENTION}.q_proj": f"{ATTENTION}.q_proj.weight",
-        f"{ATTENTION}.q_rope": f"{ATTENTION}.q_proj.weight",
-        f"{ATTENTION}.k_proj": f"{ATTENTION}.k_proj.weight",
-        f"{ATTENTION}.k_rope": f"{ATTENTION}.k_proj.weight",
+        f"{ATTENTION}.q_proj": Follows(f"{ATTENTION}.q_proj.weight"),
+        f"{ATTENTION}.q_rope": Follows(f"{ATTENTION}.q_proj.weight"),
+        f"{ATTENTION}.k_proj": Follows(f"{ATTENTION}.k_proj.weight"),
+        f"{ATTENTION}.k_rope": Follows(f"{ATTENTION}.k_proj.weight"),
     },
     with_heads=r"([qk]_(norm|rope)|probs)$",
 )
