@@ -1,16 +1,20 @@
 """Finds where a user has changed a module, so that no shortcut and no save passes over the change in silence."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from refzoo.models import ModelConfig, ModelModule
 
+from .containers.stored import Stored
 from .weights import skeleton
 
+EDITS_LISTED = 5
 Kind = TypeVar("Kind", bound=type[nn.Module])
 _SAME_MATHS: dict[type[nn.Module], type[nn.Module]] = {}
 
@@ -96,3 +100,38 @@ def edits(module: ModelModule) -> list[str]:
             if is_setting and vars(part).get(name) != value:
                 found.append(f"{path}.{name} is {vars(part).get(name)!r}")
     return found
+
+
+@torch.no_grad()
+def changed_weights(module: nn.Module, stored: Mapping[str, Stored]) -> list[str]:
+    """How the module's weights differ from those in its files, which are read again one tensor at a time."""
+    found = [f"{name} is new" for name, weight in module.named_parameters() if weight.numel() and name not in stored]
+    for name, original in stored.items():
+        if not has_weight(module, name):
+            found.append(f"{name} is gone")
+        elif original.is_float and not _same_values(attrgetter(name)(module), original):
+            found.append(f"{name} has other values")
+    return found
+
+
+def _same_values(weight: Tensor, original: Stored) -> bool:
+    values = original.read(weight.dtype, weight.device)
+    if weight.shape != values.shape:
+        return False
+    if original.convert:  # Computed values, such as a sum with an adapter's update, may round differently each time.
+        return torch.allclose(weight, values, rtol=1e-5, atol=1e-6)
+    return torch.equal(_bytes(weight), _bytes(values))  # Unlike its value, a NaN's bytes equal themselves.
+
+
+def _bytes(values: Tensor) -> Tensor:
+    return values.contiguous().view(-1).view(torch.uint8)
+
+
+def has_weight(module: nn.Module, name: str) -> bool:
+    path, _, leaf = name.rpartition(".")
+    try:
+        owner = module.get_submodule(path)
+    except AttributeError:
+        return False
+    # A packed weight is a property, and reading it would unpack the whole matrix.
+    return isinstance(inspect.getattr_static(owner, leaf, None), property) or getattr(owner, leaf, None) is not None

@@ -17,6 +17,7 @@ from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import file_digests
 from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.dtypes import DType, dtype_name, parse_dtype
+from refzoo.loaders.edits import EDITS_LISTED, changed_weights, edits
 from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
@@ -33,7 +34,7 @@ from .arithmetic import ARITHMETICS, FLOAT32, Arithmetic, computing, ggml_produc
 from .golden_metadata import GOLDEN_DTYPES
 from .inputs import Given
 from .measures import error_of
-from .runs import Run, split_key
+from .runs import Run, plain_module, split_key
 from .stored_golden import GOLDEN, reference_model
 from .tasks import RUNS
 
@@ -100,7 +101,7 @@ def golden(
     noise = {name: _noise(run, tensors, dtype, arithmetic) for name, arithmetic in ARITHMETICS.items()}
     about = {
         "task": loaded.task,
-        "model": _describe(loaded),
+        "model": _describe(loaded, may_be_edited=loaded is model),
         "dtype": dtype_name(dtype),
         "inputs": run.inputs.as_json(),
         "order": list(tensors),
@@ -150,20 +151,25 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
     return [errors[key] for key in tensors]
 
 
-def _describe(model: AnyModel) -> dict[str, object]:
-    """A weight file that has changed since the model was loaded gets no hash, since it is not the one that ran."""
+def _describe(model: AnyModel, may_be_edited: bool) -> dict[str, object]:
+    """A weight file gets no hash if it or the model has changed since loading, since it is then not what ran."""
     adapter_tensors = model.adapter.tensors if model.adapter else []
     digests = file_digests([*model.stored.values(), *adapter_tensors])
-    files = {_file_name(path, digests): digest for path, digest in digests.items()}
     changed = [path.name for path, digest in digests.items() if digest is None]
+    edited = _edits_since_loading(model) if may_be_edited and not changed else []
     if changed:
         names = inert_line(", ".join(changed))
         warnings.warn(f"{names} changed after the model was loaded, so the golden records no hash of it", stacklevel=3)
+    if edited:
+        digests = dict.fromkeys(digests)
+        cause = f"{model.name} was edited in memory, so the golden records no hash of its files"
+        listed = f"The edits ({len(edited)}): {'; '.join(edited[:EDITS_LISTED])}"
+        warnings.warn(inert_line(f"{cause}; to replay it, give compare this very model. {listed}"), stacklevel=3)
     described: dict[str, object] = {
         "source": model.source,
         "architecture": model.config.model_type,
         "sha256": None if changed else _joint_digest([digest for digest in digests.values() if digest]),
-        "files": files,
+        "files": {_file_name(path, digests): digest for path, digest in digests.items()},
     }
     if model.revision:
         described["revision"] = model.revision
@@ -176,6 +182,13 @@ def _file_name(path: Path, paths: Collection[Path]) -> str:
     """An adapter and its base may have files of one name, and only then is the whole path given."""
     is_shared = sum(other.name == path.name for other in paths) > 1
     return str(path) if is_shared else path.name
+
+
+def _edits_since_loading(model: AnyModel) -> list[str]:
+    if not model.stored:
+        return []  # The model was made in memory.
+    module = plain_module(model)
+    return edits(module) + changed_weights(module, model.stored)
 
 
 def _joint_digest(digests: list[str]) -> str | None:

@@ -105,3 +105,11 @@ def test_a_speech_golden_is_exported_on_its_base(folder, tmp_path):
     assert any(refzoo.export_golden(golden, tmp_path / "first").glob("*.f32"))
     moved = shutil.move(base, tmp_path / "elsewhere")
     assert any(refzoo.export_golden(golden, tmp_path / "second", base=moved).glob("*.f32"))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_adapter_is_no_edit(tiny, tmp_path, packed):
+    base = tiny("qwen3", "q8_0")
+    model = refzoo.load(write_adapter(tmp_path / "adapter", base), packed=packed, base=base)
+    golden = refzoo.golden(model, tmp_path / "golden", prompt=PROMPT, steps=0, patterns="lm_head")
+    assert about(golden)["model"]["sha256"]

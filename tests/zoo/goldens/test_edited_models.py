@@ -7,6 +7,7 @@ from torch import nn
 
 import refzoo
 from helpers import noise
+from ports import about
 from refzoo import RefzooError
 from refzoo.goldens import golden_file
 from refzoo.loaders.memory import OVERRIDE_ADVICE
@@ -69,7 +70,8 @@ class OwnMatrix(nn.Module):
 def test_a_ggml_comparison_names_the_matrices_that_it_does_not_round_for(tiny, tmp_path, edit):
     model = refzoo.load(tiny("qwen3", "q8_0"))
     model.module.set_submodule(UP, edit(model.module.get_submodule(UP)))
-    golden = refzoo.golden(model, tmp_path / "golden", prompt="It is", steps=0)
+    with pytest.warns(UserWarning, match="edited in memory"):
+        golden = refzoo.golden(model, tmp_path / "golden", prompt="It is", steps=0)
     (note,) = refzoo.compare(golden, golden, model, "ggml").notes
     assert note.startswith("ggml's rounding is imitated only in plain linear layers")
     assert note.endswith(f"(1): {UP} is a {edit.__name__}")
@@ -88,3 +90,38 @@ def test_the_memory_refusal_says_how_to_override_it(tiny, tmp_path, monkeypatch)
     monkeypatch.setattr(golden_file, "free_memory", lambda device: 1000)
     with pytest.raises(RefzooError, match=f"do not fit in memory.*{OVERRIDE_ADVICE}"):
         refzoo.golden(tiny("qwen3"), tmp_path / "golden", prompt="It is")
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda up, _: up.weight.data[-1, -1].add_(1), f"{UP}.weight has other values"),
+        (lambda up, _: setattr(up, "bias", nn.Parameter(torch.ones(up.out_features))), f"{UP}.bias is new"),
+        (lambda _, layer: setattr(layer.self_attn.q_rope, "pairing", "adjacent"), "q_rope.pairing is 'adjacent'"),
+    ],
+)
+def test_the_golden_of_an_edited_model_has_no_hash(tiny, tmp_path, edit, named):
+    model = refzoo.load(tiny("qwen3"))
+    edit(model.module.get_submodule(UP), model.module.model.layers[1])
+    with pytest.warns(UserWarning, match=f"edited in memory.*{named}"):
+        golden = refzoo.golden(model, tmp_path / "golden", prompt="It is", steps=0)
+    assert (about(golden)["model"]["sha256"], about(golden)["model"]["files"]) == (None, {"model.safetensors": None})
+    assert refzoo.assert_matches(golden, golden, model=model).method == "replay"
+    assert refzoo.assert_matches(golden, golden).method != "replay"
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("architecture", "quant", "options"),
+    [
+        ("qwen3", "q8_0", {"packed": True}),
+        ("llama", "q8_0", {"dtype": "float64"}),
+        ("decision2", None, {}),
+        ("cohere_asr", "q8_0", {"packed": True}),
+    ],
+)
+def test_a_model_as_it_was_loaded_keeps_its_hash(tiny, tmp_path, architecture, quant, options):
+    model = refzoo.load(tiny(architecture, quant), **options)
+    inputs = INPUTS.get(architecture, INPUTS["qwen3"])
+    golden = refzoo.golden(model, tmp_path / "golden", steps=0, patterns="*.layers.0", **inputs)
+    assert about(golden)["model"]["sha256"]
