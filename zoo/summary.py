@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, overload
 from refzoo.loaders.memory import human_size
 
 from .display import Report, as_text, facts, heading, join, shorten, table, text_table
+from .terminal import inert_line
 
 SHOWN_APART = ("metadata", "tensors", "config")
 
@@ -101,7 +102,7 @@ class Summary(Report):
 
     def __repr__(self) -> str:
         kinds = as_text(", ".join(self["bytes_by_type"]))
-        return f"Summary({as_text(self['architecture'])}, {self['parameters']:,} parameters, {kinds})"
+        return inert_line(f"Summary({as_text(self['architecture'])}, {self['parameters']:,} parameters, {kinds})")
 
     def _html(self) -> str:
         overview = facts(self["name"] or self["source"], self._overview())

@@ -69,3 +69,14 @@ def test_plots_draw_the_models_numbers_on_the_given_axes(tiny):
     assert drawn(plots.cross_attention, speech, noise(8000), max_new_tokens=5).images[0].get_array().shape == (5, 7)
     errors = drawn(plots.quantisation_error, tiny("llama", "q8_0"), tiny("llama")).lines[0].get_xdata()
     assert np.allclose(errors, (2.3 / 127) ** 2 / 12, rtol=0.2)  # a uniform error, on blocks that peak near 2.3 σ
+
+
+def test_a_repr_spells_out_control_characters(tiny):
+    text = "\x1b[2J\n\x9b"
+    question = {"type": "choice", "instructions": "Which?", "criteria": {f"a{text}": None, f"b{text}": None}}
+    response = refzoo.load(tiny("decision2")).system_one("It is", {text: question})
+    summary = refzoo.inspect(tiny("qwen3"))
+    summary["architecture"] = text
+    for result in (response, summary):
+        assert repr(result).isprintable()
+        assert r"\x1b[2J\n\x9b" in repr(result)

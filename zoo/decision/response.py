@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict, overload
 
 from ..display import BLUE, GREY, RED, Report, bar, chip, heading, join, note, shorten, table
+from ..terminal import inert_line
 
 
 class Answer(TypedDict, total=False):
@@ -49,7 +50,7 @@ class Response(Report):
 
     def __repr__(self) -> str:
         verdicts = ", ".join(f"{key}: {_verdict(answer)}" for key, answer in self.answers.items())
-        return f"Response({shorten(verdicts, 160)})"
+        return f"Response({shorten(inert_line(verdicts), 160)})"
 
 
 def _verdict(answer: Answer) -> str:
