@@ -7,25 +7,26 @@ from pathlib import Path
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .containers.atomic import matching
+from .containers.folders import Folder
 from .containers.gguf_reader import read_gguf
 from .containers.json_files import read_json
 from .containers.settings import Settings
 from .registry import Task, architecture_named
+from .tokenizers.tokenizer import Tokenizer, read_tokenizer
 
 INDEX = "model.safetensors.index.json"
 SHARDS = "model-?????-of-?????.safetensors"
 # refzoo, transformers or llama.cpp's converter reads these as part of whatever checkpoint they lie beside.
-SHARED_FILES = (
+TOKENIZER_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
 )
+SHARED_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 WEIGHT_FILES = ("model.safetensors", INDEX)
 # The further files that a checkpoint of each task takes for its own, when refzoo has written it.
 TASK_FILES: dict[Task, tuple[str, ...]] = {
@@ -63,9 +64,29 @@ def require_model_file(path: Path) -> None:
     require(tensors and "general.architecture" in keys, f"this GGUF holds no model; {advice}")
 
 
-def replaced_files(root: Path, arriving: Iterable[str], task: Task) -> set[str]:
+def own_tokenizer_files(root: Path, tokenizer: Tokenizer | None) -> set[str]:
+    """The tokenizer's files in a folder with no checkpoint, if they have no token and no template that it lacks.
+
+    While the model is not loaded, there is no `tokenizer`, and the files are taken to be its own.
+    """
+    if os.path.lexists(root / "config.json") or not os.path.isfile(root / "tokenizer.json"):
+        return set()
+    try:
+        found = read_tokenizer(Folder(root))
+    except RefzooError:
+        return set()
+    if tokenizer is not None:
+        has_tokens = found.backend.get_vocab().items() <= tokenizer.backend.get_vocab().items()
+        has_template = found.chat_template in (None, tokenizer.chat_template)
+        has_other_templates = found.other_templates.items() <= tokenizer.other_templates.items()
+        if not (has_tokens and has_template and has_other_templates):
+            return set()
+    return matching(root, TOKENIZER_FILES)
+
+
+def replaced_files(root: Path, arriving: Iterable[str], task: Task, tokenizer_files: set[str]) -> set[str]:
     """The files of the checkpoint in `root`. Refuses any other file that a new one would overwrite or be read with."""
-    old = _checkpoint_files(root)
+    old = _checkpoint_files(root) | tokenizer_files
     claimed = matching(root, (*SHARED_FILES, *TASK_FILES[task]))
     claimed |= {name for name in arriving if os.path.lexists(root / name)}
     if matching(root, ["adapter_model.*"]):

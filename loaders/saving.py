@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from inspect import getattr_static
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -25,17 +24,18 @@ from .containers.gguf_writer import BLOCK_KINDS
 from .containers.journal import recover
 from .containers.scratch import PREFIX
 from .containers.sources import Source
+from .containers.user_paths import user_path
 from .dtypes import KINDS, find_dtype
-from .edits import edits
+from .edits import EDITS_LISTED, edits, has_weight
 from .other_keys import OtherKeys
+from .plain_numbers import plain_tree
 from .registry import ARCHITECTURES, Task, Tie, architecture_of
-from .replaceable import replaced_files, require_model_file
+from .replaceable import own_tokenizer_files, replaced_files, require_model_file
 from .tokenizers.tokenizer import Tokenizer
 from .weights import report_faults, skeleton
 from .wrappers import unwrapped_tree
 
 FLOAT_KINDS = ("F32", "F16", "BF16")
-EDITS_LISTED = 5
 
 
 def is_gguf(path: Path) -> bool:
@@ -49,10 +49,12 @@ def is_gguf(path: Path) -> bool:
             return file.read(4) == b"GGUF"
 
 
-def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, str | None]:
+def check_target(
+    target: Source, quant: str | None, task: Task, tokenizer: Tokenizer | None = None
+) -> tuple[Path, str | None]:
     """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
     require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
-    path = Path(os.path.expanduser(os.fsdecode(target)))
+    path = user_path(os.fsdecode(target))
     kind = None if quant is None else _kind(quant)
     with blame(path):
         is_weights = path.suffix.lower() == ".safetensors"
@@ -63,7 +65,7 @@ def check_target(target: Source, quant: str | None, task: Task) -> tuple[Path, s
             if kind is not None:
                 require(kind in FLOAT_KINDS + BLOCK_KINDS, _other_tool(path, kind, task))
         else:
-            _check_folder(path, task)
+            _check_folder(path, task, tokenizer)
             cause = f"a folder holds {', '.join(FLOAT_KINDS)}"
             require(kind is None or kind in FLOAT_KINDS, f"{cause}; for {kind}, give a name that ends in .gguf")
     return path, kind
@@ -74,7 +76,7 @@ def _kind(quant: str) -> str:
     return KINDS[dtype] if dtype else str(quant).upper()
 
 
-def _check_folder(path: Path, task: Task) -> None:
+def _check_folder(path: Path, task: Task, tokenizer: Tokenizer | None) -> None:
     if path.is_file():
         file_destination(path)  # A link to a stream is refused as what it is.
         raise RefzooError("this is a file; give a folder or a .gguf name")
@@ -84,7 +86,7 @@ def _check_folder(path: Path, task: Task) -> None:
     if root == Path.cwd() and not (root / "config.json").exists():
         is_empty = all(entry.name.startswith(PREFIX) for entry in root.iterdir())
         require(is_empty, "this would put the model among the current folder's files; name a folder for it")
-    replaced_files(path, (), task)
+    replaced_files(path, (), task, own_tokenizer_files(path, tokenizer))
 
 
 def _require_writable(folder: Path) -> None:
@@ -122,22 +124,24 @@ def save(
         return values + additions[name]() if additions and name in additions else values
 
     architecture = architecture_of(model.config)
-    path, kind = check_target(target, quant, architecture.task)
+    path, kind = check_target(target, quant, architecture.task, tokenizer)
     with blame(path):
         shapes = _checked_shapes(model)
-        config = model.config
+        config = plain_tree(model.config)
         if architecture.tie and isinstance(config, TiedConfig):
             config = replace(config, tie_word_embeddings=_is_tied(architecture.tie, config, tensor))
             if config.tie_word_embeddings:
                 del shapes[architecture.tie.head]
         kept = KINDS.get(next(model.parameters()).dtype)
         kind = kind or (kept if kept in FLOAT_KINDS else "F32")
-        export = Export(config, shapes, tensor, kind, tokenizer, metadata, other_keys or OtherKeys())
+        export = Export(config, shapes, tensor, kind, tokenizer, plain_tree(metadata), other_keys or OtherKeys())
         if is_gguf(path):
             with replacing_file(path) as file:
                 architecture.gguf.write(export, file)
         else:
-            with updating_folder(path, partial(replaced_files, task=architecture.task)) as root:
+            tokenizer_files = own_tokenizer_files(path, tokenizer)
+            leaving = partial(replaced_files, task=architecture.task, tokenizer_files=tokenizer_files)
+            with updating_folder(path, leaving) as root:
                 architecture.folder.write(export, root)
     if lost := edits(model):
         cause = f"a checkpoint holds the config and the weights, and so not these edits ({len(lost)})"
@@ -162,19 +166,9 @@ def _checked_shapes(module: ModelModule) -> dict[str, tuple[int, ...]]:
         if weight.numel()  # A packed layer has an empty one in its weight's place.
     }
     faults = {
-        "missing": [name for name in shapes if not _has(module, name)],
+        "missing": [name for name in shapes if not has_weight(module, name)],
         "surplus (merge adapters first)": [name for name in held if name not in shapes],
         "misshapen": [name for name, weight in held.items() if shapes.get(name, weight.shape) != weight.shape],
     }
     report_faults("the module no longer fits its config", faults)
     return shapes
-
-
-def _has(module: nn.Module, name: str) -> bool:
-    path, _, leaf = name.rpartition(".")
-    try:
-        owner = module.get_submodule(path)
-    except AttributeError:
-        return False
-    # A packed weight is a property, and reading it would unpack the whole matrix.
-    return isinstance(getattr_static(owner, leaf, None), property) or getattr(owner, leaf, None) is not None

@@ -1,27 +1,10 @@
-"""Numbers as callers give them. NumPy's and torch's become Python's, which JSON and `repr` write alike."""
+"""Checks on the numbers that callers give."""
 
 import math
 from numbers import Integral, Real
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import RefzooError
-
-
-def plain(value: object) -> object:
-    """A NumPy scalar, or an array or a tensor with no axes, as Python's own. Anything else is left as it is."""
-    if isinstance(value, Tensor) and value.ndim == 0:
-        return plain(np.float32(value.item())) if value.dtype == torch.float32 else value.item()
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        return plain(value[()])
-    if isinstance(value, np.floating):
-        # The shortest decimal with these bits is what the caller wrote: 0.01, not 0.009999999776.
-        return float(np.format_float_scientific(value))
-    if isinstance(value, np.generic):
-        return value.item()
-    return value
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:

@@ -13,12 +13,12 @@ from .destinations import file_destination
 def user_path(given: str | os.PathLike[str]) -> Path:
     """The path with `~` expanded. It need not exist, but one that is too long or that loops is refused."""
     require(isinstance(given, str | os.PathLike), f"expected a path, not {given!r}")
-    path = Path(os.path.expanduser(given))
     try:
+        path = Path(os.path.expanduser(given))
         with blame(path), suppress(FileNotFoundError):
             path.stat()
     except ValueError:
-        raise RefzooError(f"{str(path)!r}: a path cannot hold a NUL or half of a character") from None
+        raise RefzooError(f"{os.fspath(given)!r}: a path cannot hold a NUL or half of a character") from None
     return path
 
 

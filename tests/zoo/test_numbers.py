@@ -1,6 +1,6 @@
 """NumPy's and torch's numbers are numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import torch
 import refzoo
 from helpers import ROOT
 from refzoo import RefzooError, Sampling
+from refzoo.loaders.weights import skeleton
 from refzoo.training.recipe import Recipe
 from training_data import URGENT
 
@@ -71,3 +72,50 @@ def test_a_new_setting_renames_no_checkpoint():
     )
     assert repr(Later(lr=1, save_every=3).result_settings()) == released
     assert Later(shuffle=True).result_settings()["shuffle"] is True
+
+
+def with_numpy(value):
+    if is_dataclass(value):
+        return replace(value, **{name: with_numpy(item) for name, item in vars(value).items()})
+    if isinstance(value, dict):
+        return {with_numpy(key): with_numpy(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(with_numpy, value))
+    return {int: np.int64, float: np.float32, bool: np.bool_}.get(type(value), lambda same: same)(value)
+
+
+@pytest.mark.parametrize("target", ["m.gguf", "m"])
+@pytest.mark.parametrize("architecture", ["qwen3", "decision2", "cohere_asr"])
+def test_a_config_and_metadata_are_saved_alike(tiny, tmp_path, architecture, target):
+    model = refzoo.load(tiny(architecture))
+    model.metadata |= {"epochs": 2, "share": 0.1}
+    model.save(tmp_path / "python" / target)
+    module = skeleton(with_numpy(model.config))
+    module.load_state_dict(model.module.state_dict(), assign=True)
+    type(model)(module, model.tokenizer, with_numpy(model.metadata)).save(tmp_path / "numpy" / target)
+
+    def files(root):
+        return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+    assert files(tmp_path / "numpy") == files(tmp_path / "python")
+
+
+@KINDS
+def test_a_state_and_its_questions(whole, real, tmp_path):
+    def request(whole, real, array):
+        question = {"type": "score", "instructions": {"most": whole(5)}, "criteria": [[real(0.1)], [real(0.2)]]}
+        return {"state": {"n": whole(3), "f": real(0.1), "a": array([[0.1, 2.5]])}, "questions": {"q": question}}
+
+    model = refzoo.load(RELEASE / "decision.gguf")
+    requests = [request(int, float, list), request(whole, real, np.float32)]
+    python, numpy = (model.system_one(**given) for given in requests)
+    assert "score" in python.answers["q"]
+    assert numpy == python
+    python, numpy = (refzoo.golden(model, tmp_path / "golden", request=given).read_bytes() for given in requests)
+    assert numpy == python
+
+
+@pytest.mark.parametrize("value", [np.float32("nan"), np.complex64(1), np.datetime64("2026-01-01", "ns")])
+def test_a_state_is_still_finite_json(value):
+    with pytest.raises(RefzooError, match="state: not finite JSON"):
+        refzoo.load(RELEASE / "decision.gguf").system_one({"value": value}, {"q": URGENT})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.json_files import check_depth
+from refzoo.loaders.plain_numbers import is_array, plain_tree
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.models.decision2 import QUESTION_TYPES, Decision2Config
 from refzoo.ops.errors import RefzooError, blame, require
@@ -103,13 +104,13 @@ def _confidence(shares: Mapping[str, float]) -> float:
 
 
 def canonical(value: object) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    return json.dumps(plain_tree(value), sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
 
 
 def payload_text(value: object, what: str = "a description") -> str:
     """A string as it is; an object or an array as canonical JSON."""
     require(
-        isinstance(value, str | dict | list | tuple),
+        isinstance(value, str | dict | list | tuple) or is_array(value),
         f"{what} must be a string, an object or an array, not {_show(value)}",
     )
     with blame(what):

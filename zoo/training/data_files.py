@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from refzoo.loaders.containers.json_files import MAX_BYTES
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.user_paths import user_path
+from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..arguments import plain
 from ..records import Record, read_records, require_utf8, text_lines
 
 T = TypeVar("T")

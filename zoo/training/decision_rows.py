@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from refzoo.loaders.containers.json_files import parse_json
+from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..arguments import plain, require_number
+from ..arguments import require_number
 from ..decision.questions import Question, canonical, parse_question, parse_request, payload_text
 from ..records import read_document
 from ..terminal import inert_line

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.progress import progress
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models.decision2 import QUESTION_TYPES, Decision2
@@ -243,7 +244,7 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
         rows = self._trained_rows() | {example.labelled.fingerprint for example in examples}
         notes: dict[str, object] = {"trained_rows": sorted(rows)}
         if self._table_question:
-            notes["trained_question"] = json.dumps(self._table_question)
+            notes["trained_question"] = json.dumps(plain_tree(self._table_question))
         return notes
 
     def _trained_rows(self) -> set[str]:

@@ -8,11 +8,11 @@ import torch
 
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
+from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.saving import check_target, save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
-from ..arguments import plain
 from ..extras import require_extra
 from ..loading import Device, as_model, load, parse_device
 from ..model import AnyModel, Model
@@ -74,7 +74,7 @@ def finetune(
         job = training_task(trained, question=question, brier=brier, kl=kl)
         _require_head(job, recipe)
         recipe = recipe.completed(new_head=trained.task != source.task)
-        path, _ = check_target(output, quant, trained.task)
+        path, _ = check_target(output, quant, trained.task, trained.tokenizer)
 
         examples = job.read(data)
         trained.metadata |= job.notes(examples)

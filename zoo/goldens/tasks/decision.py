@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from refzoo.loaders.containers.settings import Settings
 from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.models import Decision2, Decision2Config, ModelConfig
 from refzoo.ops.errors import RefzooError, blame
 
@@ -57,7 +58,7 @@ class DecisionRun(Run):
         if not isinstance(request, dict):
             raise RefzooError("a request must be an object with state and questions")
         rows = model.rows(request.get("state"), request.get("questions"))
-        return cls(model, DecisionInputs(request=request, rows=rows))
+        return cls(model, DecisionInputs(request=plain_tree(request), rows=rows))
 
     @classmethod
     def read_inputs(cls, inputs: Settings, stored: Mapping[str, Stored]) -> DecisionInputs:
