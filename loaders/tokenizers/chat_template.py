@@ -6,12 +6,15 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from refzoo.ops.errors import RefzooError
+
+from .template_values import KeptObjects, Question
 
 SCRIPT = Path(__file__).with_name("template_process.py")
 BASE_SECONDS = 1.0
@@ -26,7 +29,8 @@ class TemplateFailure(RefzooError):
 
 
 class _Overrun(TemplateFailure):
-    pass
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it was still at work after the limit of {seconds:.1f} s")
 
 
 _endless: dict[str, str] = {}  # The templates that overran in `probe`, with the error of each.
@@ -41,24 +45,30 @@ class _Renderer:
         atexit.register(self._stop)
 
     def ask(self, template: str, variables: dict[str, Any], seconds: float) -> tuple[bool, str]:
-        request = marshal.dumps((template, variables, seconds))
         with self._lock:
             try:
-                process = self._running()
-                assert process.stdin
-                assert process.stdout
-                process.stdin.write(request)
-                process.stdin.flush()
-                return marshal.load(process.stdout)
+                return self._converse(template, variables, seconds)
             except BrokenPipeError:
                 self._stop()
                 return False, "the messages need more memory than the limit of 1 GiB"
             except EOFError:
                 self._stop()
-                raise _Overrun(f"it was still at work after the limit of {seconds:.1f} s") from None
+                raise _Overrun(seconds) from None
             except BaseException:  # After Ctrl-C, the reply that is still to come would answer the next request.
                 self._stop()
                 raise
+
+    def _converse(self, template: str, variables: dict[str, Any], seconds: float) -> tuple[bool, str]:
+        """The template's questions about the caller's objects are answered here, within the same limit on time."""
+        kept = KeptObjects((template, variables, seconds))
+        process = self._running()
+        kind, content = _exchange(process, kept.request)
+        deadline = time.thread_time() + seconds
+        while kind not in ("text", "failure"):
+            if time.thread_time() > deadline:
+                raise _Overrun(seconds)
+            kind, content = _exchange(process, kept.answer(Question(kind, content)))
+        return kind == "text", content
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process and self._process.poll() is None:
@@ -85,6 +95,14 @@ class _Renderer:
         self._process = None
 
 
+def _exchange(process: subprocess.Popen[bytes], message: bytes) -> tuple[str, Any]:
+    assert process.stdin
+    assert process.stdout
+    process.stdin.write(marshal.dumps(message))
+    process.stdin.flush()
+    return marshal.load(process.stdout)
+
+
 @cache
 def _renderer(process_id: int) -> _Renderer:
     """A forked process must not share its parent's pipes, so each has a renderer of its own."""
@@ -92,7 +110,6 @@ def _renderer(process_id: int) -> _Renderer:
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
-    """The variables must be plain data: strings, numbers, lists and dicts."""
     if template in _endless:
         raise RefzooError(_endless[template])
     seconds = BASE_SECONDS + SECONDS_PER_MESSAGE * len(variables.get("messages", ()))

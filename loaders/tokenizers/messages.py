@@ -5,26 +5,17 @@ import inspect
 import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol, runtime_checkable
-
-import numpy as np
+from typing import Any, ClassVar, Protocol
 
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..containers.json_files import MAX_DEPTH
 from .chat_template import TemplateFailure, render
+from .template_values import PydanticModel, plain_data
 from .tool_schemas import function_schema
 
 CHAT_ROLES = ("system", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Templates know one thing by these names.
 MARK = "5f0c3e9a7d1b"  # It shows where a text lands in the prompt. No template treats it specially.
-
-
-@runtime_checkable
-class PydanticModel(Protocol):
-    """Such as a message from OpenAI's client."""
-
-    def model_dump(self) -> dict[str, Any]: ...
 
 
 class Dataclass(Protocol):
@@ -37,32 +28,6 @@ GivenMessage = Message | PydanticModel | Dataclass
 
 def is_message(value: object) -> bool:
     return isinstance(value, Mapping | PydanticModel) or dataclasses.is_dataclass(value)
-
-
-def plain_data(value: object, depth: int = 0) -> Any:
-    """A copy in Python's own types. An object that is not data would be rendered as a blank or an address."""
-    require(depth <= MAX_DEPTH, f"it is over {MAX_DEPTH} levels deep")
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, Mapping):
-        return {plain_data(key, depth + 1): plain_data(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain_data(item, depth + 1) for item in value]
-    if isinstance(value, tuple):
-        return tuple(plain_data(item, depth + 1) for item in value)
-    if isinstance(value, str):
-        return str.__str__(value)  # `str` would give an enum member's name.
-    if isinstance(value, int):
-        return int(value)
-    if isinstance(value, float | np.floating):
-        return float(value)
-    if isinstance(value, np.generic | np.ndarray):
-        return plain_data(value.tolist(), depth + 1)
-    if isinstance(value, PydanticModel) and not isinstance(value, type):
-        return plain_data(value.model_dump(), depth + 1)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return plain_data({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
-    raise RefzooError(f"a chat template takes strings, numbers, lists and dicts, not {reprlib.repr(value)}")
 
 
 def plain_messages(messages: Sequence[GivenMessage]) -> list[dict[str, Any]]:
@@ -116,11 +81,14 @@ def plain_options(options: Mapping[str, object]) -> dict[str, Any]:
     plain = {}
     for name, value in given.items():
         with blame(name):
-            plain[name] = plain_data(value)
+            plain[name] = plain_data(value, open_records=name in ("tools", "documents"))
     for name, kinds in (("tools", "JSON schemas or Python functions"), ("documents", "dicts")):
         items = plain[name] or []
         listed = isinstance(items, list | tuple) and all(isinstance(item, dict) for item in items)
         require(listed, f"{name} must be a list of {kinds}")
+    for tool in plain["tools"] or []:
+        function = tool.get("function")
+        require(not callable(function), f"tools: a tool's function must be a JSON schema, not {reprlib.repr(function)}")
     return plain
 
 

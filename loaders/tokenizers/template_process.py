@@ -8,12 +8,14 @@ limits. It runs as a script, and imports nothing of refzoo so that it starts qui
 import faulthandler
 import json
 import marshal
+import pickle
 import signal
 import sys
+from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
-from io import StringIO
-from typing import Any, NoReturn
+from io import BytesIO, StringIO
+from typing import Any, Literal, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -36,6 +38,73 @@ class _GenerationBlock(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+def _asking(operation: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(kept: "_Kept", *others: object) -> Any:
+        return _ask(operation, *others, kept) if reflected else _ask(operation, kept, *others)
+
+    return method
+
+
+class _Kept:
+    """Stands for an object that the parent has kept. template_values.py answers for it."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _ask("attribute", self, name)
+
+    def __call__(self, /, *positional: object, **keywords: object) -> object:
+        return _ask("call", self, tuple(keywords), *positional, *keywords.values())
+
+    def __getitem__(self, key: object) -> object:
+        if isinstance(key, slice):  # marshal cannot send a slice.
+            return _ask("slice", self, key.start, key.stop, key.step)
+        return _ask("getitem", self, key)
+
+    __add__ = _asking("add")
+    __bool__ = _asking("bool")
+    __contains__ = _asking("contains")
+    __eq__ = _asking("eq")
+    __float__ = _asking("float")
+    __format__ = _asking("format")
+    __ge__ = _asking("ge")
+    __gt__ = _asking("gt")
+    __hash__ = _asking("hash")
+    __int__ = _asking("int")
+    __iter__ = _asking("iter")
+    __le__ = _asking("le")
+    __len__ = _asking("len")
+    __lt__ = _asking("lt")
+    __next__ = _asking("next")
+    __radd__ = _asking("add", reflected=True)
+    __repr__ = _asking("repr")
+    __rsub__ = _asking("sub", reflected=True)
+    __str__ = _asking("str")
+    __sub__ = _asking("sub")
+
+
+class _Receiver(pickle.Unpickler):
+    def persistent_load(self, number: int) -> _Kept:
+        return _Kept(number)
+
+
+def _ask(operation: str, *arguments: object) -> object:
+    _send((operation, [(True, value._number) if isinstance(value, _Kept) else (False, value) for value in arguments]))
+    error, result = _receive()
+    if error:
+        raise error(result)
+    return result
+
+
+def _json_data(value: object) -> object:
+    if not isinstance(value, _Kept):
+        raise TypeError(f"JSON cannot hold a value of the type {type(value).__name__}")
+    return _ask("json", value)
+
+
 def _fail(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -52,7 +121,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Replaces Jinja's own filter, which escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_json_data
+    )
 
 
 @lru_cache(maxsize=8)
@@ -65,21 +136,21 @@ def _compile(template: str) -> jinja2.Template:
     return environment.from_string(template)
 
 
-def _reply(template: str, variables: dict[str, Any]) -> tuple[bool, str]:
-    """True and the rendered text, or False and the cause."""
+def _reply(template: str, variables: dict[str, Any]) -> tuple[Literal["text", "failure"], str]:
+    """The rendered text, or the cause of the failure."""
     output = StringIO()
     size = 0
     try:
         for piece in _compile(template).generate(variables):
             size += len(piece.encode(errors="surrogatepass"))
             if size > MAX_OUTPUT_BYTES:
-                return False, "its output is over the limit of 64 MiB"
+                return "failure", "its output is over the limit of 64 MiB"
             output.write(piece)
-        return True, output.getvalue()
+        return "text", output.getvalue()
     except MemoryError:
-        return False, "it needs more memory than the limit of 1 GiB"
+        return "failure", "it needs more memory than the limit of 1 GiB"
     except Exception as error:  # A program can fail in any way.
-        return False, f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS]
+        return "failure", f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS]
 
 
 def _limit_memory() -> None:
@@ -104,9 +175,13 @@ def _end_process_after(seconds: float) -> None:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _send(value: str | tuple[bool, str]) -> None:
+def _send(value: str | tuple[str, Any]) -> None:
     marshal.dump(value, sys.stdout.buffer)
     sys.stdout.buffer.flush()
+
+
+def _receive() -> Any:
+    return _Receiver(BytesIO(marshal.load(sys.stdin.buffer))).load()
 
 
 def _serve() -> None:
@@ -114,7 +189,7 @@ def _serve() -> None:
     _limit_memory()
     _send("ready")
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        template, variables, seconds = marshal.load(sys.stdin.buffer)
+        template, variables, seconds = _receive()
         _end_process_after(seconds)
         reply = _reply(template, variables)
         _end_process_after(0)
