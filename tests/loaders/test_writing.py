@@ -5,16 +5,17 @@ import os
 import shutil
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
 import refzoo
-from helpers import ARCHITECTURES, edit_json, nmse, outputs
+from helpers import ARCHITECTURES, edit_gguf, edit_json, nmse, outputs
 from refzoo import RefzooError
 from refzoo.loaders.containers import gguf_writer
 from refzoo.loaders.families import FAMILIES
 from refzoo.models import LlamaConfig
-from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
+from refzoo.ops import GatedDeltaNet, Llama3Scaling, OffsetRMSNorm, RopeConfig, Yarn
 from refzoo.tiny_models import tiny_model
 
 TEXT = "  Ünïcode e\u0301 12345 <|im_end|> <|en|>\n\tit's 東京"
@@ -28,6 +29,15 @@ def same_model(ours, theirs):
     for field in ("named", "end_ids", "chat_template"):
         assert getattr(ours.tokenizer, field) == getattr(theirs.tokenizer, field)
     assert ours.metadata.items() >= theirs.metadata.items()
+
+
+def round_as_a_gguf_does(module):
+    """A GGUF of Qwen3.5 holds 1 + w and −exp(A_log) in float32, which loses the last bits of w and of A_log."""
+    for part in module.modules():
+        if isinstance(part, OffsetRMSNorm):
+            part.weight.data = (part.weight.data + 1) - 1
+        if isinstance(part, GatedDeltaNet):
+            part.A_log.data = part.A_log.data.exp().log()
 
 
 @pytest.mark.filterwarnings("ignore:llama.cpp", "ignore:transformers turns", "ignore:no other runtime")
@@ -48,6 +58,8 @@ def test_folder_to_gguf_to_folder_is_exact(architecture, changes, tmp_path):
     original.metadata |= {"license": "mit", "tags": ["a", "b"]}
     for name in ("first", "second.gguf", "third"):
         model = refzoo.load(model.save(tmp_path / name))
+        if name == "second.gguf":
+            round_as_a_gguf_does(original.module)
         same_model(model, original)
 
 
@@ -58,12 +70,28 @@ def test_llama3_factors_from_llama_cpps_converter_can_go_into_a_folder(tmp_path)
     assert refzoo.load_config(model.save(tmp_path / "out")).rope == rope
 
 
+def with_rounded_tensors(exact, like, target):
+    """The F32 GGUF `exact`, with each tensor rounded by the gguf package to the type that it has in `like`."""
+    kinds = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(like).tensors}
+    rounded = {}
+    for tensor in gguf.GGUFReader(exact).tensors:
+        kind = kinds[tensor.name]
+        rounded[tensor.name] = gguf.dequantize(gguf.quantize(tensor.data, kind), kind)
+    return edit_gguf(exact, target, tensors=rounded)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(
     ("quant", "bound"), [("f16", 1e-5), ("bf16", 1e-3), ("q8_0", 2e-3), ("q5_0", 0.05), ("q4_0", 0.2)]
 )
-def test_quantised_files(tiny, architecture, quant, bound):
-    assert 0 < nmse(outputs(refzoo.load(tiny(architecture, quant))), outputs(refzoo.load(tiny(architecture)))) < bound
+def test_quantised_files(tiny, tmp_path, architecture, quant, bound):
+    found = outputs(refzoo.load(tiny(architecture, quant)))
+    if architecture == "qwen3_5" and quant.startswith("q"):
+        # Its gated norm magnifies the blocks' rounding past these bounds, so the rounding itself must be exact.
+        expected = with_rounded_tensors(tiny(architecture, "f32"), tiny(architecture, quant), tmp_path / "rounded.gguf")
+        assert torch.equal(found, outputs(refzoo.load(expected)))
+    else:
+        assert 0 < nmse(found, outputs(refzoo.load(tiny(architecture)))) < bound
     tensors = refzoo.inspect(tiny(architecture, quant), tensors=True)["tensors"]
     assert quant.upper() in {tensor["type"] for tensor in tensors}
     assert all(t["type"] == "F32" for t in tensors if len(t["shape"]) == 1 or t["name"].startswith("decision."))

@@ -7,12 +7,15 @@ from typer import Argument, Exit, Option
 
 import refzoo
 
-from .common import Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Tokenizer
+from .common import Base, Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Tokenizer
 from .printing import COMPARISON_FAILED, show, show_written
 
 GoldenFile = Annotated[Path, Argument(metavar="GOLDEN", help="A file from `refzoo golden`.")]
 OtherModel = Annotated[str | None, Option(help="The golden's model, if it is no longer where the golden says.")]
 OtherRevision = Annotated[str | None, Option(help="That model's commit on the hub. By default, the recorded one.")]
+OtherBase = Annotated[
+    str | None, Option(help="Where that model is an adapter: its base. By default, the recorded one.")
+]
 
 
 def golden(
@@ -31,6 +34,7 @@ def golden(
     punctuation: Punctuation = True,
     dither: Dither = True,
     revision: Revision = None,
+    base: Base = None,
     device: Device = "cpu",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -53,6 +57,7 @@ def golden(
         punctuation=punctuation,
         dither=dither,
         revision=revision,
+        base=base,
         device=device,
         packed=packed,
         tokenizer=tokenizer,
@@ -66,6 +71,7 @@ def compare(
     candidate: Annotated[Path, Argument(help="The port's tensors, or a GGUF for llama.cpp to run.")],
     model: OtherModel = None,
     revision: OtherRevision = None,
+    base: OtherBase = None,
     arithmetic: Annotated[str | None, Option(help="The port's: float32, float16, bfloat16 or ggml.")] = None,
     device: Device = "cpu",
     packed: Packed = False,
@@ -74,7 +80,15 @@ def compare(
 ) -> None:
     """Find the first tensor that a port gets wrong, and the likely cause."""
     report = refzoo.compare(
-        golden_file, candidate, model, arithmetic, revision=revision, device=device, packed=packed, tokenizer=tokenizer
+        golden_file,
+        candidate,
+        model,
+        arithmetic,
+        revision=revision,
+        base=base,
+        device=device,
+        packed=packed,
+        tokenizer=tokenizer,
     )
     show(as_json, report)
     if not report.passed:
@@ -86,10 +100,11 @@ def export(
     out: Annotated[Path, Argument(help="A GGUF for a text golden, a folder for a speech golden.")],
     model: OtherModel = None,
     revision: OtherRevision = None,
+    base: OtherBase = None,
     as_json: Json = False,
 ) -> None:
     """Write a golden for `llama-results --check`, or as a transcribe.cpp dump."""
-    path = refzoo.export_golden(golden_file, out, model, revision=revision)
+    path = refzoo.export_golden(golden_file, out, model, revision=revision, base=base)
     show_written(as_json, path)
 
 

@@ -93,11 +93,20 @@ def test_the_kernels_compile_for_arm(kind):
 @pytest.mark.parametrize("quant", [None, "bf16", "f16", "q8_0", "q4_0"])
 def test_packed_equals_dense(tiny, architecture, quant, device):
     dense, packed = (refzoo.load(tiny(architecture, quant), device, packed=packed) for packed in (False, True))
-    close(outputs(packed), outputs(dense), 2e-5)
     assert packed.packed == (quant is not None)
     weights = dense.module.state_dict()
     assert all(torch.equal(values, weights.pop(name)) for name, values in packed.module.state_dict().items())
     assert not weights
+    if architecture == "qwen3_5":
+        # Its gated norm magnifies float32's rounding past the bound, in the dense model too. So each product is
+        # checked in float32, and the whole in float64.
+        generator = torch.Generator().manual_seed(0)
+        for path, layer in dense.module.named_modules():
+            if isinstance(layer, torch.nn.Linear):
+                x = torch.randn(14, layer.in_features, generator=generator).to(device)
+                close(packed.module.get_submodule(path)(x), layer(x), 2e-5)
+        dense, packed = (refzoo.load(tiny(architecture, quant), device, "float64", packed) for packed in (False, True))
+    close(outputs(packed), outputs(dense), 2e-5)
 
 
 @needs_fixtures

@@ -75,7 +75,7 @@ def test_inspect_reports_a_base_that_cannot_be_opened(adapter, package):
     assert "/another/base" in refzoo.inspect(package, base="/another/base").refusal
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.oracle)])
 @pytest.mark.parametrize(("task", "method"), [("text", "lora"), ("decision", "head"), ("decision", "lora")])
 def test_training_an_adapter_equals_training_its_merged_model(adapter, package, tiny, tmp_path, task, method, packed):
     source, rows = (adapter, CHATS) if task == "text" else (package, DECISIONS[:1])
@@ -90,7 +90,7 @@ def test_training_an_adapter_equals_training_its_merged_model(adapter, package, 
     assert nmse(reloaded, outputs(refzoo.load(expected.output))) < 1e-6 < nmse(reloaded, outputs(refzoo.load(merged)))
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.oracle)])
 def test_a_run_resumes_only_on_its_own_base(adapter, tiny, tmp_path, monkeypatch, packed):
     def train(base):
         return refzoo.finetune(adapter, CHATS[:1], tmp_path / "out", base=base, packed=packed, epochs=2)
@@ -128,6 +128,15 @@ def test_each_command_passes_its_base_on(adapter, package, tiny, tmp_path, cli):
         assert cli(*command, "--base", tiny("qwen3_5")).status == 0
     speech = write_adapter(tmp_path / "speech", tiny("cohere_asr"), "q_proj.weight")
     assert cli("transcribe", speech, JFK, "--max-new-tokens", 1, "--base", tiny("cohere_asr")).status == 0
+
+
+def test_compare_and_export_take_a_base_that_has_moved(adapter, tiny, tmp_path, cli):
+    base = shutil.copytree(tiny("qwen3_5"), tmp_path / "base")
+    golden = refzoo.golden(adapter, tmp_path / "golden", prompt="It", steps=0, patterns=["lm_head"], base=base)
+    moved = base.rename(tmp_path / "moved")
+    assert json.loads(cli("compare", golden, golden, "--json").out)["method"] != "replay"
+    assert json.loads(cli("compare", golden, golden, "--json", "--base", moved).out)["method"] == "replay"
+    assert "leave out base" in cli("export", golden, tmp_path / "out.gguf", "--base", moved).err
 
 
 def test_drift_takes_a_base_for_each_model(adapter, tiny, tmp_path, cli):
