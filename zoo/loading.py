@@ -187,7 +187,7 @@ def load_state_dict(
         return tensors
 
 
-def load_config(source: Source, *, revision: str | None = None, base: Source | None = None) -> ModelConfig:
+def load_config(source: Source, *, revision: str | None = None, base: Source | BaseName | None = None) -> ModelConfig:
     """The config of `refzoo.models` that builds this checkpoint's module."""
     return read_checkpoint(open_source(source, headers_only=True, revision=revision), base, headers_only=True).config
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 import refzoo
 
 if TYPE_CHECKING:
+    from refzoo.loaders.checkpoint import BaseName
     from refzoo.loaders.containers.sources import Source
     from refzoo.loading import LoadedModel, LoadOptions
 
@@ -28,7 +29,7 @@ Punctuation = Annotated[bool, Option(help="Ask for punctuation and capitals.")]
 Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as transformers does.")]
 
 
-def wrapper_of(source: str, revision: str | None, base: "Source | None") -> "type[LoadedModel]":
+def wrapper_of(source: str, revision: str | None, base: "Source | BaseName | None") -> "type[LoadedModel]":
     """The class that `refzoo.load` would give. No weights are read."""
     from refzoo.loaders.registry import architecture_of
     from refzoo.loading import WRAPPERS
