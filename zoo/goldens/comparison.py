@@ -18,6 +18,7 @@ from ..model import AnyModel
 from .arithmetic import BFLOAT16, FLOAT16, FLOAT32, Arithmetic, parse_arithmetic, unrounded_modules
 from .candidates import Candidate, read_candidate
 from .diagnosis import NO_FIT, Diagnosis, best_cause, layout_causes
+from .further_blocks import further_block_cause
 from .inputs import STEPS
 from .measures import Line, first_wrong, limit_of, verdict
 from .replay import Replay
@@ -163,10 +164,15 @@ class _Judge:
             failure = first_wrong(lines)
         if failure is None:
             return _Finding(lines)
-        if "fault" in failure:
-            return _Finding(lines, _not_diagnosed(failure))
         with self.port.differences(replay.run):
-            return _Finding(lines, Diagnosis(replay, failure).cause())
+            return _Finding(lines, self._cause(replay, failure))
+
+    def _cause(self, replay: Replay, failure: Line) -> str:
+        if failure["error"] is None:  # The shape is wrong.
+            return _not_diagnosed(failure)
+        if "fault" in failure:
+            return Diagnosis(replay, failure).overflow_cause() or _not_diagnosed(failure)
+        return further_block_cause(replay, failure, self.port.tensors) or Diagnosis(replay, failure).cause()
 
     def end_to_end(self) -> _Finding:
         lines = [

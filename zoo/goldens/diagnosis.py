@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..hooks import callable_modules, overriding
 from .inputs import STEPS
+from .key_traits import Trait, has_trait
 from .layouts import rearrangements
 from .measures import Line, error_of, overlap
 from .mistakes import MISTAKES
@@ -34,6 +35,7 @@ Grouping = Callable[[str], str]  # Paths for which it gives the same text are on
 class Explanation(NamedTuple):
     cause: str
     error: float  # what is left of the failure if the reference has that fault too
+    is_rough: bool = False  # The fault is a rounding, so what is left may be over the limit.
 
 
 class Trial(NamedTuple):
@@ -60,8 +62,12 @@ def best_cause(explanations: Sequence[Explanation], failure: Line) -> str | None
     least = min((explanation.error for explanation in explanations), default=0)
     explains_most = (failure["error"] or 0) / 4
     near_the_best = 4 * least + 1e-14
-    bound = min(failure["limit"], explains_most, near_the_best)
-    return next((f"This matches {cause}." for cause, error in explanations if error <= bound), None)
+    rough_bound = min(explains_most, near_the_best)
+    bound = min(failure["limit"], rough_bound)
+    for cause, error, is_rough in explanations:
+        if error <= (rough_bound if is_rough else bound):
+            return f"This matches {cause}."
+    return None
 
 
 def layout_causes(key: str, given: Tensor, exact: Tensor, head_dim: int | None) -> list[Explanation]:
@@ -119,7 +125,26 @@ class Diagnosis:
                     return cause
         if self.budget <= 0 or len(self.suspected_blocks) > 1:
             return f"{NO_FIT} in the places tried; give more of the port's tensors to narrow the search."
-        return f"{NO_FIT}; check this step's code, and that the port loads the same weights."
+        advice = f"{NO_FIT}; check this step's code, and that the port loads the same weights."
+        if has_trait(self.key, Trait.READS_A_STATE):
+            advice += " Check too that no padding, other sample or rejected token is left in the layer's state."
+        return advice
+
+    def overflow_cause(self) -> str | None:
+        """For a tensor that is not finite: the first mistake that gives NaN wherever it is not."""
+        with self.replay.exactly(), self._skipping_other_blocks():
+            for mistake in MISTAKES:
+                scope = self._suspects_for(mistake)
+                if mistake.overflows and scope and self._loses_as_much(Trial(mistake, scope, None, None)):
+                    return f"This matches {mistake.cause}. Only the places of the NaNs could be checked."
+        return None
+
+    def _loses_as_much(self, trial: Trial) -> bool:
+        output = self._failing_output(trial)
+        found = None if output is None else overlap(self.key, self.replay.tensors[self.key], output.shape)
+        if output is None or found is None:
+            return False
+        return bool(output[found.region].cpu()[~found.values.isfinite()].isnan().all())
 
     def _unchecked_paths(self) -> list[str]:
         """All that ran in the failing pass since the candidate's last tensor from before the failing block or head."""
@@ -147,15 +172,24 @@ class Diagnosis:
         """Each mistake with each of its values, in each scope that the groupings already `tried` did not give."""
         is_step = STEPS.number(self.prefix) is not None
         for mistake in MISTAKES:
-            if mistake.in_steps and not is_step:
+            if mistake.overflows or (mistake.in_steps and not is_step):
                 continue
-            paths = [path for path in self.suspects if mistake.applies_to(self.run, path, self.modules[path])]
+            paths = self._suspects_for(mistake)
             old_scopes = {scope for earlier in tried for scope in _scopes(paths, earlier)}
             new_scopes = [scope for scope in _scopes(paths, grouping) if scope not in old_scopes]
             # A port may have other code for its cached steps than for the prompt.
             passes = (None, self.prefix) if is_step and not mistake.in_steps else (None,)
-            for scope, value, only_pass in product(new_scopes, mistake.values, passes):
+            for scope, value, only_pass in product(new_scopes, self._values_of(mistake), passes):
                 yield Trial(mistake, scope, value, only_pass)
+
+    def _suspects_for(self, mistake: Mistake) -> Scope:
+        return tuple(path for path in self.suspects if mistake.applies_to(self.run, path, self.modules[path]))
+
+    def _values_of(self, mistake: Mistake) -> Sequence[Setting]:
+        if not mistake.from_failure:
+            return mistake.values
+        position = self.failure.get("from_position")
+        return [position] if position else []
 
     def _search(self, trials: Iterator[Trial], by_layout: list[Explanation]) -> str | None:
         """Tries the listed values first. Only if none of them explains the failure are other values fitted."""
@@ -181,7 +215,7 @@ class Diagnosis:
             cause += f" in {place}"
         if trial.only_pass:
             cause += ", in the cached steps"
-        return Explanation(cause, outcome.error)
+        return Explanation(cause, outcome.error, trial.mistake.rounds)
 
     def _place_of(self, scope: Scope) -> str:
         """The one module or the one block that a scope lies in, or ""."""

@@ -13,6 +13,8 @@ from .key_traits import Trait, has_trait
 LEAST_POSITIONS = 3
 LEAST_FRAMES = 4
 LEAST_VALUES = 31
+LONGEST_WINDOW = 7  # No model's convolution reaches further back.
+PLAINLY_WORSE = 100  # as a factor on a squared error
 
 
 class Guess(NamedTuple):
@@ -26,9 +28,11 @@ def rearrangements(key: str, given: Tensor, exact: Tensor, head_dim: int | None)
     yield from _other_layouts(exact, head_dim)
     yield Guess("log-probabilities, in place of logits", exact.log_softmax(-1))
     yield _scaled(given, exact, is_norm)
+    if has_trait(key, Trait.READS_A_WINDOW):
+        yield from _stale_windows(given, exact)
     if has_trait(key, Trait.BATCH_NORM) and exact.shape[1] >= LEAST_FRAMES:
         yield _other_statistics(given, exact)
-    elif exact.ndim > 1 and len(exact) >= LEAST_POSITIONS:
+    elif exact.ndim > 1 and len(exact) >= LEAST_POSITIONS and not has_trait(key, Trait.NO_POSITIONS):
         if is_norm:
             yield _other_weight(given, exact)
         yield Guess("a lost or wrong bias: the same offset at every position", exact + (given - exact).mean(0))
@@ -58,6 +62,15 @@ def _scaled(given: Tensor, exact: Tensor, is_norm: bool) -> Guess:
     if is_norm:
         cause += ", as if the norm weight were scaled"
     return Guess(cause, exact * factor)
+
+
+def _stale_windows(given: Tensor, exact: Tensor) -> Iterator[Guess]:
+    """Any values at the first positions come from some window, so the evidence is that all later ones are right."""
+    length = min(LONGEST_WINDOW, len(exact) - LEAST_POSITIONS)
+    gaps = (given - exact).square().sum(-1)
+    if length > 0 and gaps[0] > gaps[length:].max() * PLAINLY_WORSE:
+        cause = "a convolution's window that is not empty at the start: it holds padding or another sample's tokens"
+        yield Guess(cause, torch.cat((given[:length], exact[length:])))
 
 
 def _other_statistics(given: Tensor, exact: Tensor) -> Guess:

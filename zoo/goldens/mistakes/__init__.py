@@ -1,9 +1,12 @@
 """The known mistakes of ports. A family or a task with mistakes of its own has a file here, and a line below."""
 
-from . import attention, decision, feed_forward, linear, norms, rope, speech
+from . import attention, decision, delta_net, delta_state, feed_forward, linear, norms, qwen3_5, rope, speech
 
 # Where two mistakes give the same tensor, the earlier one is named.
 MISTAKES = (
+    *delta_net.MISTAKES,
+    *delta_state.MISTAKES,
+    *qwen3_5.MISTAKES,
     *rope.MISTAKES,
     *norms.MISTAKES,
     *feed_forward.MISTAKES,

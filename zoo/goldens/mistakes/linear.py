@@ -25,8 +25,8 @@ def _reordered_rows(site: Site[nn.Linear, str], x: Tensor) -> Tensor:
     return site.right(x).unflatten(-1, by_head).mT.flatten(-3)
 
 
-def _scaled(site: Site[nn.Module, float], x: Tensor) -> Tensor:
-    return site.right(x) * site.value
+def _scaled(site: Site[nn.Module, float], *arguments: Tensor) -> Tensor:
+    return site.right(*arguments) * site.value
 
 
 MISTAKES = (

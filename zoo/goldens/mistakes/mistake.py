@@ -40,7 +40,7 @@ class Site(Generic[Module, Value]):
 class Mistake:
     cause: str  # This is formatted with the value.
     kinds: type[nn.Module] | tuple[type[nn.Module], ...]
-    wrong: Callable[..., Tensor]  # It takes a `Site`, and then the method's arguments.
+    wrong: Callable[..., object]  # It takes a `Site`, and then the method's arguments.
     values: Sequence[Setting] = (None,)
     fitted: bool = False  # The value is any positive number, and is sought from `values` on.
     paths: str = ""  # a pattern that the module's path must contain, where its class does not tell its role
@@ -48,6 +48,9 @@ class Mistake:
     in_steps: bool = False  # Only the cached steps can make it.
     needs_rope: bool = False
     needs_whole_pass: bool = False  # It must see all of a long pass in one call.
+    from_failure: bool = False  # Its one value is the first wrong position.
+    rounds: bool = False  # A port settles near ties in its own way, so this mistake is never reproduced exactly.
+    overflows: bool = False  # It gives NaN. Only such mistakes are tried on a tensor that is not finite.
 
     def applies_to(self, run: Run, path: str, module: nn.Module) -> bool:
         if self.needs_rope and run.rope is None:
@@ -61,7 +64,7 @@ def planted(
 ) -> Iterator[None]:
     """Inside the block, the modules at `paths`, or all that it applies to, make the mistake."""
 
-    def call(site: Site[nn.Module, Setting], *arguments: object) -> Tensor:
+    def call(site: Site[nn.Module, Setting], *arguments: object) -> object:
         in_another_pass = only_pass is not None and only_pass != run.prefix
         lacks_a_cache = mistake.in_steps and STEPS.number(run.prefix) is None
         if in_another_pass or lacks_a_cache:
@@ -83,11 +86,12 @@ def planted(
 
 
 @contextmanager
-def changed(module: nn.Module, **attributes: Tensor | float | None) -> Iterator[None]:
+def changed(module: nn.Module, **attributes: Tensor | nn.Module | float | None) -> Iterator[None]:
     """Inside the block, the module has other attributes. Unlike `setattr`, this lets any tensor be a parameter."""
+    holders = (vars(module)["_parameters"], vars(module)["_modules"], vars(module))
     with ExitStack() as stack:
         for name, value in attributes.items():
-            holder = vars(module)["_parameters"] if name in module._parameters else vars(module)
+            holder = next(held for held in holders if name in held)
             stack.callback(holder.update, {name: holder[name]})
             holder[name] = value
         yield

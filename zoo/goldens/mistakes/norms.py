@@ -1,51 +1,61 @@
-"""Mistakes in normalisation."""
+"""Mistakes in normalisation. A gated norm takes its gate after x."""
 
 import torch
 from torch import Tensor
 
-from refzoo.ops import LayerNorm, RMSNorm
+from refzoo.ops import LayerNorm, OffsetRMSNorm, RMSNorm
+from refzoo.ops.norms import GatedRMSNorm, UnitNorm
 
 from .mistake import Mistake, Site, changed
 
-Norm = RMSNorm | LayerNorm
-NORMS = (RMSNorm, LayerNorm)
+RootMeanSquare = RMSNorm | OffsetRMSNorm | GatedRMSNorm
+Norm = RootMeanSquare | LayerNorm
+RMS_NORMS = (RMSNorm, OffsetRMSNorm, GatedRMSNorm)
+NORMS = (*RMS_NORMS, LayerNorm)
+TIMES_WEIGHT = (RMSNorm, GatedRMSNorm, LayerNorm)  # These multiply by w, and not by 1 + w.
 EPSILONS = (1e-5, 1e-6, 1e-4, 1e-3, 1e-2, 1e-8, 1e-12)
 
 
-def _skipped(site: Site[Norm, None], x: Tensor) -> Tensor:
+def _skipped(site: Site[Norm | UnitNorm, None], x: Tensor) -> Tensor:
     return x
 
 
-def _other_epsilon(site: Site[Norm, float], x: Tensor) -> Tensor:
+def _other_epsilon(site: Site[Norm | UnitNorm, float], *arguments: Tensor) -> Tensor:
     with changed(site.module, eps=site.value):
-        return site.right(x)
+        return site.right(*arguments)
 
 
-def _epsilon_outside(site: Site[RMSNorm, None], x: Tensor) -> Tensor:
-    root_mean_square = x.square().mean(-1, keepdim=True).sqrt()
-    return site.module.weight * x / (root_mean_square + site.module.eps)
+def _epsilon_outside(site: Site[RootMeanSquare, None], x: Tensor, *gate: Tensor) -> Tensor:
+    mean_square = x.square().mean(-1, keepdim=True)
+    same_inside = (mean_square.sqrt() + site.module.eps).square() - mean_square
+    with changed(site.module, eps=same_inside):
+        return site.right(x, *gate)
 
 
-def _without_weight(site: Site[Norm, None], x: Tensor) -> Tensor:
-    with changed(site.module, weight=torch.ones_like(site.module.weight)):
-        return site.right(x)
+def _without_weight(site: Site[Norm, None], *arguments: Tensor) -> Tensor:
+    neutral = 0.0 if isinstance(site.module, OffsetRMSNorm) else 1.0
+    with changed(site.module, weight=torch.full_like(site.module.weight, neutral)):
+        return site.right(*arguments)
 
 
-def _one_plus_weight(site: Site[Norm, None], x: Tensor) -> Tensor:
-    with changed(site.module, weight=site.module.weight + 1):
-        return site.right(x)
+def _weight_shifted(site: Site[Norm, int], *arguments: Tensor) -> Tensor:
+    with changed(site.module, weight=site.module.weight + site.value):
+        return site.right(*arguments)
 
 
-def _centred(site: Site[RMSNorm, None], x: Tensor) -> Tensor:
-    return site.right(x - x.mean(-1, keepdim=True))
+def _centred(site: Site[RootMeanSquare, None], x: Tensor, *gate: Tensor) -> Tensor:
+    return site.right(x - x.mean(-1, keepdim=True), *gate)
 
 
 MISTAKES = (
-    Mistake("a skipped Q/K norm", RMSNorm, _skipped, paths=r"[qk]_norm$"),
+    Mistake("a skipped Q/K norm", (RMSNorm, OffsetRMSNorm, UnitNorm), _skipped, paths=r"[qk]_norm$"),
     Mistake("a norm epsilon of {:.2g}", NORMS, _other_epsilon, EPSILONS, fitted=True),
-    Mistake("a norm epsilon added outside the square root", RMSNorm, _epsilon_outside),
+    Mistake("an epsilon of {:.2g} in the L2 norm of q or k", UnitNorm, _other_epsilon, EPSILONS, fitted=True),
+    Mistake("a norm epsilon added outside the square root", RMS_NORMS, _epsilon_outside),
     Mistake("a norm weight that is left out", NORMS, _without_weight),
-    Mistake("a norm weight applied as 1 + w", NORMS, _one_plus_weight),
-    Mistake("a norm that subtracts the mean, as LayerNorm does", RMSNorm, _centred),
-    Mistake("a skipped norm", NORMS, _skipped),
+    Mistake("a norm weight applied as 1 + w", TIMES_WEIGHT, _weight_shifted, (1,)),
+    Mistake("1 added to a norm weight twice; a GGUF already holds 1 + w", OffsetRMSNorm, _weight_shifted, (1,)),
+    Mistake("a norm weight applied as w, in place of 1 + w", OffsetRMSNorm, _weight_shifted, (-1,)),
+    Mistake("a norm that subtracts the mean, as LayerNorm does", RMS_NORMS, _centred),
+    Mistake("a skipped norm", (RMSNorm, OffsetRMSNorm, LayerNorm), _skipped),
 )

@@ -57,9 +57,24 @@ def _half_width(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tens
     return _turn_by(replace(site.rope.config, width=even_half, factors=None), x, rotation)
 
 
+def _whole_width(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_by(replace(site.rope.config, width=None, factors=None), x, rotation)
+
+
+def _spread_over_head(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    """θ^(−2j/d) over r channels is the right formula with a base of θ^(r/d)."""
+    config = site.rope.config
+    share = (config.width or x.shape[-1]) / x.shape[-1]
+    return _turn_by(replace(config, base=config.base**share), x, rotation)
+
+
 _mistake = partial(Mistake, needs_rope=True)
 MISTAKES = (
     _mistake("RoPE pairing on {} pairs", Rotate, _other_pairing, tuple(PAIRINGS)),
+    _mistake("RoPE on the whole head, where only its first channels turn", Rotate, _whole_width),
+    _mistake(
+        "RoPE frequencies spread over the whole head, in place of the channels that turn", Rotate, _spread_over_head
+    ),
     _mistake(
         "a RoPE base (theta) of {:,.0f}", Rotate, _other_base, (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7), fitted=True
     ),
