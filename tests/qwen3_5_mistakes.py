@@ -288,7 +288,7 @@ PLANTS = [
         loop(keep_matrix=lambda old, new, is_step: new.half().float()),
     ),
     (PADDED, linear("state"), loop(padding=lambda x: 0 * x[:2])),
-    (PADDED, linear("state"), loop(padding=lambda x: 0 * x[:5])),
+    (PADDED, linear("state"), loop(padding=lambda x: x.new_zeros(32 - len(x), x.shape[1]))),
     (
         "a convolution's window that is not empty at the start: it holds padding or another sample's tokens",
         linear("conv1d"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,6 +21,8 @@ Cuts = list[int]  # the positions at which a port starts a new call, within one 
 Forgetting = Callable[[GatedDeltaNet, Cuts], AbstractContextManager[None]]
 HALF_DTYPES = ("bfloat16", "float16")
 PADDED = "zeroed padding after the prompt, left in the state"
+PADDING_COUNTS = range(1, 8)
+PADDING_MULTIPLES = (16, 32, 64)
 
 
 def _without_state(site: Site[DeltaRule, None], *arguments: Tensor) -> Tensor:
@@ -82,29 +85,32 @@ def _in_pieces(*forgettings: Forgetting, repeats: bool) -> Callable[..., Tensor]
     return wrong
 
 
-def _padded(site: Site[GatedDeltaNet, float], x: Tensor, placement: Placement, state: DeltaState | None) -> Tensor:
-    if state is None or site.run.prefix:  # Only a prompt is padded.
+def _padded(site: Site[GatedDeltaNet, int], x: Tensor, placement: Placement, state: DeltaState | None) -> Tensor:
+    if state is None or site.run.prefix or not site.value:  # Only a prompt is padded.
         return site.right(x, placement, state)
     with overriding(site.module.state, "forward", partial(_take_in_zeros, site.module, site.value, state)):
         return site.right(x, placement, state)
 
 
-def _take_in_zeros(net: GatedDeltaNet, count: float, state: DeltaState, matrix: Tensor) -> Tensor:
-    """Moves the window past `count` inputs of zeros, and gives the matrix after them. No hook sees these tokens.
+def _padded_to_a_multiple(
+    site: Site[GatedDeltaNet, int], x: Tensor, placement: Placement, state: DeltaState | None
+) -> Tensor:
+    count = -x.shape[1] % site.value
+    return _padded(replace(site, value=count), x, placement, state)
 
-    Once the window is empty the matrix only fades, so `count` need not be whole, and can be fitted.
-    """
-    batch, window_length, channels = state.window.shape
-    written = max(1, min(round(count), window_length))
-    mixed = matrix.new_zeros(batch, written, channels)
+
+def _take_in_zeros(net: GatedDeltaNet, count: int, state: DeltaState, matrix: Tensor) -> Tensor:
+    """Moves the window past `count` inputs of zeros, and gives the matrix after them. No hook sees these tokens."""
+    batch, _, channels = state.window.shape
+    mixed = matrix.new_zeros(batch, count, channels)
     q, k, v = F.silu(net.conv1d.forward(mixed, state.window)).split(net.widths, -1)
     state.window = net.conv1d.next_window(mixed, state.window)
     q = net.q_norm.forward(q.unflatten(-1, net.key_shape))
     k = net.k_norm.forward(k.unflatten(-1, net.key_shape))
-    projected = matrix.new_zeros(batch, written, len(net.A_log))
+    projected = matrix.new_zeros(batch, count, len(net.A_log))
     g = net.decay.forward(projected, net.A_log, net.dt_bias)
     _, matrix = net.rule.forward(q, k, v.unflatten(-1, net.value_shape), g, projected.sigmoid(), matrix)
-    return matrix * (max(0, count - written) * g[:, 0, :, None, None]).exp()
+    return matrix
 
 
 DROPPED = {
@@ -134,6 +140,6 @@ MISTAKES = (
         for repeats in (True, False)
     ),
     Mistake("a state that is kept in {}", DeltaRule, _state_rounded, HALF_DTYPES, rounds=True),
-    Mistake(PADDED, GatedDeltaNet, _padded, (1, 2, 3)),
-    Mistake(PADDED, GatedDeltaNet, _padded, (4, 12, 40), fitted=True),  # A fit needs a count that empties the window.
+    Mistake(PADDED, GatedDeltaNet, _padded, PADDING_COUNTS),
+    Mistake(PADDED, GatedDeltaNet, _padded_to_a_multiple, PADDING_MULTIPLES),
 )
