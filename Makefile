@@ -6,6 +6,9 @@ SOURCES := $(sort $(shell find ops models loaders zoo -name '*.py'))
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 EDITABLE := --config-settings editable_mode=strict --editable
 LLAMA_VERSION := 0.3.38
+# Tiny models gain nothing from threads, so the cores go to processes. Each takes up to 4 GB.
+WORKERS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test lint oracles real notebooks benchmark
 
@@ -13,7 +16,7 @@ demo: $(INSTALLED)
 	$(BIN)/refzoo generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --chat
 
 test: .venv/test-tools
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/test-tools
 	$(BIN)/ruff check .
@@ -22,7 +25,7 @@ lint: .venv/test-tools
 	$(BIN)/lint-imports
 
 oracles: .venv/llama .oracles/source .oracles/tools .oracles/newer
-	$(BIN)/pytest -m oracle
+	$(PYTEST) -m oracle
 
 real: .venv/test-tools
 	$(BIN)/pytest -m real
