@@ -52,6 +52,10 @@ def replaced_method(module: nn.Module) -> str | None:
     return None
 
 
+def has_shipped_forward(kind: type[nn.Module]) -> bool:
+    return _is_written_in(kind, "forward")
+
+
 @cache
 def _method_names(kind: type) -> frozenset[str]:
     return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
@@ -83,23 +87,36 @@ def classes_in(module: nn.Module) -> frozenset[type[nn.Module]]:
 def edits(module: ModelModule) -> list[str]:
     """How the module differs from the one that its config builds, apart from its weights' values."""
     built = skeleton(module.config)
-    parts = dict(module.named_modules(remove_duplicate=False))
-    foreign = foreign_code(module, classes_in(built) | {type(module)})
+    own_classes = classes_in(built)
+    if type(module).forward is type(built).forward:
+        own_classes |= {type(module)}
+    foreign = foreign_code(module, own_classes)
     found = [f"{path or 'the model'} {what}" for path, what in foreign.items()]
-    for path, expected in built.named_modules():
-        part = parts.get(path)
-        if part is None or path in foreign:
-            continue
-        if path and plain_class(part) is not type(expected):
+    for path, part, expected in _counterparts(module, built):
+        if path and path not in foreign and plain_class(part) is not type(expected):
             found.append(f"{path} is a {type(part).__name__}")
+    return found + other_settings(module)
+
+
+def other_settings(module: ModelModule) -> list[str]:
+    """The settings of the module's parts that are not those which its config gives them."""
+    found = []
+    for path, part, expected in _counterparts(module, skeleton(module.config)):
+        if plain_class(part) is not type(expected):
             continue
         for name, value in vars(expected).items():
             # A stack only keeps its config for reference. RoPE reads its own on every call.
             is_reference = name == "config" and isinstance(value, ModelConfig)
             is_setting = not name.startswith("_") and name != "training" and not is_reference
             if is_setting and vars(part).get(name) != value:
-                found.append(f"{path}.{name} is {vars(part).get(name)!r}")
+                found.append(f"{path}.{name} is {vars(part).get(name)!r} where the config gives {value!r}")
     return found
+
+
+def _counterparts(module: nn.Module, built: nn.Module) -> list[tuple[str, nn.Module, nn.Module]]:
+    """Each path that both have, with the part of `module` and that of `built`."""
+    parts = dict(module.named_modules(remove_duplicate=False))
+    return [(path, parts[path], expected) for path, expected in built.named_modules() if path in parts]
 
 
 @torch.no_grad()

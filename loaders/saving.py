@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from refzoo.models import ModelModule, TiedConfig
 from refzoo.ops.errors import RefzooError, blame, require
+from refzoo.ops.watching import is_watched
 
 from .checkpoint import Export
 from .containers.atomic import replacing_file, updating_folder
@@ -143,7 +144,8 @@ def save(
             leaving = partial(replaced_files, task=architecture.task, tokenizer_files=tokenizer_files)
             with updating_folder(path, leaving) as root:
                 architecture.folder.write(export, root)
-    if lost := edits(model):
+    hooks = [f"{path or 'the model'} has a hook" for path, part in model.named_modules() if is_watched([part])]
+    if lost := edits(model) + hooks:
         cause = f"a checkpoint holds the config and the weights, and so not these edits ({len(lost)})"
         warnings.warn(f"{path}: {cause}: {'; '.join(lost[:EDITS_LISTED])}", stacklevel=3)
     return path

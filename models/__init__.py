@@ -10,6 +10,7 @@ from .qwen3_5 import Qwen3_5, Qwen3_5Config
 
 ModelConfig = DecoderConfig | Decision2Config | CohereAsrConfig
 ModelModule = CausalLM | Decision2 | CohereAsr
+Decodable = CausalLM | CohereAsr  # those that make a token at a time
 TiedConfig = DecoderConfig | CohereAsrConfig  # those with `tie_word_embeddings`
 
 __all__ = [

@@ -110,6 +110,6 @@ register(
         folder=FolderKeys(class_prefix="Toy"),
         gguf=GgufKeys(architecture="toy-gguf", own_keys={"sum_size": "ssm.inner_size"}),
         block_rows=lambda config: ROWS,
-        tiny=ToyConfig(**TINY_SIZES, sum_size=96, window=20, attention_bias=True),
+        tiny=ToyConfig(**TINY_SIZES, sum_size=96, window=20),
     )
 )

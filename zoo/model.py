@@ -12,19 +12,20 @@ from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name
+from refzoo.loaders.edits import EDITS_LISTED, other_settings
 from refzoo.loaders.other_keys import OtherKeys
 from refzoo.loaders.registry import Task
 from refzoo.loaders.saving import save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.wrappers import unwrapped
-from refzoo.models import ModelConfig, ModelModule
+from refzoo.models import Decodable, ModelConfig, ModelModule
 from refzoo.ops.errors import RefzooError
 
 from .display import Shown, facts
 from .extras import require_extra
 from .fast.cuda.graph_step import GraphStep
 from .fast.packed import Packed
-from .steps import PREFILL_TOKENS, CachedStep, Decodable
+from .steps import PREFILL_TOKENS, CachedStep
 
 Module = TypeVar("Module", bound=ModelModule, covariant=True)
 Config = TypeVar("Config", bound=ModelConfig, covariant=True)
@@ -52,10 +53,18 @@ class Model(Shown, Generic[Module, Config]):
         self.stored: dict[str, Stored] = {}  # where and how the checkpoint holds each weight
         self.other_keys = OtherKeys()
         self._reasons_given: set[str] = set()
+        self._known_config: object = unwrapped(module).config
 
     @property
     def config(self) -> Config:
-        return cast(Config, unwrapped(self.module).config)
+        module = cast(ModelModule, unwrapped(self.module))
+        was_replaced = module.config is not self._known_config
+        self._known_config = module.config
+        if was_replaced and (kept := other_settings(module)):
+            cause = "module.config was replaced, but the modules keep the settings that they were built with"
+            advice = "change those too, or build a new module from the config"
+            warnings.warn(f"{cause}: {'; '.join(kept[:EDITS_LISTED])}; {advice}", stacklevel=2)
+        return cast(Config, module.config)
 
     @property
     def name(self) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from refzoo.models import CausalLM, CohereAsr
+from refzoo.models import Decodable
 from refzoo.ops import KVCache
 
-Decodable = CausalLM | CohereAsr
 PREFILL_TOKENS = 512  # a row, in one pass
 ROOM = 256  # slots for new tokens before the cache first grows
 

@@ -81,7 +81,8 @@ class GgufKeys:
             "head_dim": head_dim,
             "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
             "rope": read_rope(file, keys, plain, head_dim, sizes["max_position_embeddings"]),
-            "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in stored),
+            # A family may always have biases on Q, K and V. Only this setting gives the output one too.
+            "attention_bias": any(name.endswith(".attn_output.bias") for name in stored),
             "mlp_bias": any(name.endswith(".ffn_up.bias") for name in stored),
             "tie_word_embeddings": "output.weight" not in stored,
         }

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import Any, get_type_hints
 
 from refzoo.models import DecoderConfig
+from refzoo.ops.errors import require
 
 from ..containers.settings import Settings
 
@@ -15,17 +16,25 @@ SHARED = {field.name for field in fields(DecoderConfig)}
 def read_own_fields(kind: type[DecoderConfig], settings: Settings, keys: Mapping[str, str]) -> dict[str, Any]:
     """`keys` has those that differ from their fields' names. A field with a default may be absent."""
     found: dict[str, Any] = {}
+    hints = get_type_hints(kind)
     for field in fields(kind):
         key = keys.get(field.name, field.name)
-        if field.name in SHARED or (key not in settings and field.default is not MISSING):
+        hint = hints[field.name]
+        if field.name in SHARED:
             continue
-        if field.type in (int, int | None):
-            found[field.name] = settings.size(key)
-        elif field.type in (float, float | None):
+        if key in settings.nulls and hint in (int | None, float | None):
+            found[field.name] = None
+        elif key not in settings and field.default is not MISSING:
+            continue
+        elif hint in (int, int | None):
+            # A field that has a size by default must have one. Any other may be 0.
+            is_size = type(field.default) is int and field.default > 0
+            found[field.name] = settings.size(key) if is_size else settings.get(key, int)
+        elif hint in (float, float | None):
             found[field.name] = settings.number(key, above=-math.inf)
-        elif field.type is bool:
+        elif hint is bool:
             found[field.name] = settings.get(key, bool)
-        elif field.type is str:
+        elif hint is str:
             found[field.name] = settings.get(key, str)
         else:
             found[field.name] = tuple(settings.get(key, list))
@@ -33,4 +42,12 @@ def read_own_fields(kind: type[DecoderConfig], settings: Settings, keys: Mapping
 
 
 def own_field_keys(config: DecoderConfig, keys: Mapping[str, str]) -> dict[str, Any]:
-    return {keys.get(name, name): value for name, value in vars(config).items() if name not in SHARED}
+    """For a GGUF, which has no null. A field that is None is left out, and so is read as its default."""
+    found = {}
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if value is None:
+            require(field.default is None, f"a GGUF cannot say that {field.name} is None; save a folder")
+        elif field.name not in SHARED:
+            found[keys.get(field.name, field.name)] = value
+    return found

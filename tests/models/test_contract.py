@@ -13,6 +13,7 @@ from helpers import DEVICES, REQUEST, close, nmse, outputs
 from refzoo.batching import pad_right
 from refzoo.decision.branches import option_logits
 from refzoo.decision.questions import Row
+from refzoo.fast.cpu.fusions import BLOCKS
 from refzoo.loaders.families import FAMILIES
 from refzoo.tiny_models import tiny_model
 from training_data import CHATS, DECISIONS
@@ -154,7 +155,7 @@ def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
         warnings.simplefilter("always")
         assert model.generate(PROMPTS, 6) == expected
     assert all("does not know" in str(warning.message) for warning in said)
-    assert len(said) == (0 if model.module.model.obeys_masks else 1)
+    assert len(said) == (0 if all(type(block) in BLOCKS for block in model.module.model.layers) else 1)
 
 
 def test_a_golden_replays_and_finds_a_fault(files, tmp_path):

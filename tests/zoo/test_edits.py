@@ -5,19 +5,22 @@ import importlib
 import sys
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn import functional as F
 
 import refzoo
 from helpers import REQUEST, close, noise, same_json
 from refzoo import RefzooError
 from refzoo.fast.cpu import dense, restated
 from refzoo.fast.cpu.fusion import Fusion
-from refzoo.ops import Attention, KVCache, RMSNorm, RopeConfig
+from refzoo.models import qwen3
+from refzoo.ops import Attention, KVCache, Placement, RMSNorm, RopeConfig, attend_placed
 from refzoo.tiny_models import tiny_model
 from training_data import CHATS
 
@@ -94,6 +97,14 @@ def late_window(attention, q, k, v, mask, bias, sdpa=Attention._sdpa):
     return sdpa(attention, q, k, v, mask & (torch.arange(k.shape[2]) >= k.shape[2] - 16), bias)
 
 
+def late_mask(placement, window=None, mask=Placement.mask):
+    return mask(placement, 16)
+
+
+def late_sdpa(q, k, v, mask, *rest, sdpa=F.scaled_dot_product_attention, **options):
+    return sdpa(q, k, v * (torch.arange(k.shape[2]) < 16)[:, None], mask, *rest, **options)
+
+
 def set_data(weight, values):
     weight.data = values
 
@@ -113,6 +124,9 @@ EDITS = {
     "own forward": lambda m, _: setattr(m.model.layers[1].mlp, "forward", torch.neg),
     "class's forward": lambda _, patch: patch.setattr(RMSNorm, "forward", lambda self, x: x * self.weight.flip(0)),
     "class's method": lambda _, patch: patch.setattr(Attention, "_sdpa", late_window),
+    "imported function": lambda _, patch: patch.setattr(qwen3, "attend_placed", partial(attend_placed, window=16)),
+    "method of no module": lambda _, patch: patch.setattr(Placement, "mask", late_mask),
+    "PyTorch's function": lambda _, patch: patch.setattr(F, "scaled_dot_product_attention", late_sdpa),
     "hook": lambda m, _: m.model.norm.register_forward_hook(lambda *call: -call[-1]),
 }
 
@@ -167,6 +181,39 @@ def test_an_edited_speech_decoder_is_followed():
 def test_a_linear_layer_is_swapped_only_where_that_was_measured_to_win(tiny, monkeypatch, gain, kind):
     monkeypatch.setattr(dense, "threading_gain", lambda weights: gain)
     assert type(refzoo.load(tiny("qwen3")).module.model.layers[0].mlp.up_proj) is kind
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Embedding])
+@pytest.mark.filterwarnings("ignore:the fused step")
+def test_a_patch_of_pytorchs_layer_reaches_threaded_and_packed_layers(tiny, monkeypatch, kind):
+    models = []
+    for gain, packed in ((0.5, False), (2.0, False), (0.5, True)):
+        monkeypatch.setattr(dense, "threading_gain", lambda weights, gain=gain: gain)
+        models.append(refzoo.load(tiny("llama", "q8_0"), packed=packed))
+    before = models[0].logits([7])
+    monkeypatch.setattr(kind, "forward", lambda layer, x, forward=kind.forward: forward(layer, x).tanh())
+    plain, *others = (model.logits([7]) for model in models)
+    assert (plain - before).abs().max() > 1e-4
+    for found in others:
+        close(found, plain)
+
+
+def test_a_replaced_config_names_the_settings_that_it_does_not_reach():
+    model = llama()
+    with warnings.catch_warnings(action="error"):
+        model.module.config = replace(model.config, max_position_embeddings=9000)
+        model.generate("It is", 1)
+    model.module.config = replace(model.config, rms_norm_eps=1.0)
+    with pytest.warns(UserWarning, match="input_layernorm.eps is 1e-06 where the config gives 1.0"):
+        model.generate("It is", 1)
+
+
+def test_a_save_names_a_hook_and_the_models_own_forward(tmp_path):
+    model = llama()
+    model.module.model.norm.register_forward_hook(lambda *call: -call[-1])
+    model.module.__class__ = type("Own", (type(model.module),), {"forward": lambda self, ids: ids})
+    with pytest.warns(UserWarning, match="the model is a Own; model.norm has a hook"):
+        model.save(tmp_path / "out")
 
 
 class Leaky(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from refzoo.loaders.containers.stored import Stored
-from refzoo.loaders.edits import same_maths_as
+from refzoo.loaders.edits import has_shipped_forward, same_maths_as
 from refzoo.loaders.progress import progress
 from refzoo.loaders.weights import Plan, dense_bytes
 from refzoo.models.parts import Float32Part
@@ -93,18 +93,20 @@ class Packed(nn.Module):
 @same_maths_as(nn.Linear)
 class PackedLinear(Packed, nn.Linear):  # type: ignore[override]
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.bias)
+        return self.product(x, self.bias) if has_shipped_forward(nn.Linear) else super().forward(x)
 
 
 @same_maths_as(nn.Conv1d)
 class PackedPointwise(Packed, nn.Conv1d):  # type: ignore[override]
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x.mT, self.bias).mT
+        return self.product(x.mT, self.bias).mT if has_shipped_forward(nn.Conv1d) else super().forward(x)
 
 
 @same_maths_as(nn.Embedding)
 class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     def forward(self, ids: Tensor) -> Tensor:
+        if not has_shipped_forward(nn.Embedding):
+            return super().forward(ids)
         self.check(ids)
         rows = self.matrix.look_up(ids.flatten())
         return rows.view(*ids.shape, self.matrix.columns).to(self.packed_weight.dtype)

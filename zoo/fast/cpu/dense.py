@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from refzoo.loaders.edits import same_maths_as
+from refzoo.loaders.edits import has_shipped_forward, same_maths_as
 
 FEWEST_WEIGHTS = 2**16  # Below this, starting the threads costs more than they save.
 TIMED_WEIGHTS = 2**21  # in one trial
@@ -36,8 +36,8 @@ class ThreadedLinear(nn.Linear):
         weight = self.weight
         is_one_row = x.numel() == x.shape[-1] == weight.shape[1]
         as_measured = x.is_cpu and x.dtype == torch.float32 and self._threads == _thread_count()
-        if not (is_one_row and as_measured and weight.is_contiguous()):
-            return F.linear(x, weight, self.bias)
+        if not (is_one_row and as_measured and weight.is_contiguous() and has_shipped_forward(nn.Linear)):
+            return super().forward(x)
         y = threaded_product(x, weight).view(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias
 

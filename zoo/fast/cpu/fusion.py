@@ -17,7 +17,7 @@ from refzoo.ops.cache import place
 from ..matrices import Descriptor
 from ..packed import Packed
 from .program import Op, Program
-from .restated import changed_source
+from .restated import change_in, sources_of
 
 Kind = TypeVar("Kind", bound=nn.Module)
 
@@ -38,7 +38,7 @@ class Fusion:
         self.batch = len(cache.lengths)
         self._paths = {module: path or "the model" for path, module in root.named_modules()}
         self._buffers: dict[tuple[str, int], Tensor] = {}
-        self._checked: set[type] = set()
+        self._checked_sources: set[str] = set()
 
     def __call__(self, ids: Tensor) -> Tensor:
         self.start(ids, place(ids, cache=self.cache))
@@ -54,10 +54,10 @@ class Fusion:
         self.need(plain_class(module) is kind, module, f"is a {type(module).__name__}, which it does not know")
         method = replaced_method(module)
         self.need(not method, module, f"has a replaced {method}")
-        if kind not in self._checked:
-            self._checked.add(kind)
-            changed = changed_source(kind)
-            self.need(not changed, module, f"runs code from {changed}, which has been edited")
+        for source in sorted(sources_of(kind) - self._checked_sources):
+            self._checked_sources.add(source)
+            change = change_in(source)
+            self.need(not change, module, f"runs code from {source}, {change}")
         return cast(Kind, module)
 
     def buffer(self, name: str, width: int) -> Tensor:

@@ -1,12 +1,15 @@
 """The source files whose code the fused step restates, each with a digest of the text that it was written against.
 
 After an edit to one of them the fused step gives way to the modules, and a test fails. Bring `fusion.py` and
-`fusions/` in line with the edit, and only then put the new digest here, or in the family's file in `fusions/`.
+`fusions/` in line with the edit, and only then put the digest that the test shows here,
+or in the family's file in `fusions/`.
 """
 
 import hashlib
 import sys
 from pathlib import Path
+
+from .patches import patched_name
 
 # Every fused model goes through these.
 SHARED = {
@@ -25,17 +28,25 @@ DIGESTS = {
 }
 
 
-def digest_of(module_name: str) -> str | None:
-    """None where there is no source to read."""
+def _source_of(module_name: str) -> str:
+    """Empty where there is none to read."""
     path = Path(sys.modules[module_name].__file__ or "")
-    if path.suffix != ".py" or not path.is_file():
-        return None
-    return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest()[:16]
+    return path.read_text(encoding="utf-8") if path.suffix == ".py" and path.is_file() else ""
 
 
-def changed_source(kind: type) -> str | None:
-    """A file that the class `kind` takes code from, and that is no longer as it was restated."""
+def digest_of(module_name: str) -> str:
+    return hashlib.sha256(_source_of(module_name).encode()).hexdigest()[:16]
+
+
+def sources_of(kind: type) -> set[str]:
+    """The files of ours whose code runs with the class `kind`."""
     homes = {base.__module__ for base in kind.__mro__ if base.__module__.startswith("refzoo.")}
-    if not homes:
-        return None
-    return next((name for name in sorted(homes | SHARED.keys()) if digest_of(name) != DIGESTS.get(name)), None)
+    return homes | SHARED.keys()
+
+
+def change_in(module_name: str) -> str | None:
+    """How the code of a file differs from the code that was restated, on disk or as it is loaded."""
+    if digest_of(module_name) != DIGESTS.get(module_name):
+        return "which has been edited"
+    patched = patched_name(sys.modules[module_name], _source_of(module_name))
+    return patched and f"in which {patched} has been replaced"

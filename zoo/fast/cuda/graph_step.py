@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from refzoo.models import Decodable
 from refzoo.ops import KVCache
 from refzoo.ops.watching import all_are_watched, is_watched
-from refzoo.steps import PREFILL_TOKENS, CachedStep, Decodable
+from refzoo.steps import PREFILL_TOKENS, CachedStep
 
 from ..snapshot import Snapshot
 
