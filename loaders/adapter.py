@@ -1,5 +1,6 @@
 """A LoRA adapter as its file has it, and how it is fitted to the weights of a base."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class Adapter:
     row: Callable[[str], Row] = Row
     replaced: Mapping[str, Stored] = field(default_factory=dict)  # whole tensors in the base's place, by our names
     skipped: Mapping[str, int] = field(default_factory=dict)  # as in `Weights`
+    targets: Callable[[str], bool] = lambda path: False  # whether its settings promise an update for our module
 
     @property
     def tensors(self) -> list[Stored]:
@@ -58,13 +60,17 @@ class Adapter:
 
     def fit(self, module: nn.Module) -> dict[str, LowRank]:
         """The updates by our names and in our layout. Each must be for a plain matrix of its own shape."""
+        require(self.updates or self.replaced, "the adapter has no tensor for this model")
         fitted = {}
+        missed = []
         left = dict(self.updates)
         for path, layer in module.named_modules():
             if not isinstance(layer, nn.Linear | nn.Embedding):
                 continue
             name, transform, _ = self.row(f"{path}.weight")
             if name not in left:
+                if self.targets(path) and f"{path}.weight" not in self.replaced:
+                    missed.append(path)
                 continue
             up, down, scale = left.pop(name)
             rows, columns = layer.weight.shape
@@ -79,6 +85,9 @@ class Adapter:
             fitted[f"{path}.weight"] = LowRank(up, down, scale)
         cause = f"the base has no linear layer or embedding for {len(left)} of the adapter's updates"
         require(not left, f"{cause}: {'; '.join(list(left)[:5])}")
+        if missed:
+            cause = f"the adapter targets {len(missed)} of the base's layers for which it has no update"
+            warnings.warn(f"{cause}, so this may be the wrong base: {'; '.join(missed[:5])}", stacklevel=2)
         return fitted
 
 

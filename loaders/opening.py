@@ -119,16 +119,26 @@ def _adapted(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
 
 
 def read_tokenizer(container: Gguf | Folder, base: Checkpoint | None = None) -> Tokenizer:
-    """An adapter has the tokenizer of its `base`, unless it brings its own."""
-    if base and not (isinstance(container, Folder) and "tokenizer.json" in container):
-        return read_tokenizer(base.container)
+    """An adapter has the tokenizer of its `base`, as far as it does not bring its own."""
     if isinstance(container, Gguf):
+        if base:
+            return read_tokenizer(base.container)
         return tokenizer_gguf.read_tokenizer(decision_gguf.with_true_pre_tokenizer(container))
+    if base and "tokenizer.json" not in container:
+        return tokenizer.with_settings(read_tokenizer(base.container), container)
     own = tokenizer.read_tokenizer(container)
-    if base and peft_folder.recognise(container) and isinstance(base.container, Folder):
+    if base and peft_folder.recognise(container) and _has_tokenizer(base.container):
         # peft saves no generation settings, which may name further end tokens.
-        own.end_ids = tuple(dict.fromkeys((*own.end_ids, *tokenizer.named_end_ids(base.container))))
+        below = read_tokenizer(base.container)
+        own.end_ids = tuple(dict.fromkeys((*own.end_ids, *below.end_ids)))
+        own.chat_template = own.chat_template or below.chat_template
     return own
+
+
+def _has_tokenizer(container: Gguf | Folder) -> bool:
+    if isinstance(container, Gguf):
+        return "tokenizer.ggml.tokens" in container.metadata
+    return "tokenizer.json" in container
 
 
 def open_tokenizer(container: Gguf | Folder, base: Source | None = None) -> Tokenizer:

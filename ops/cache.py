@@ -140,6 +140,7 @@ def place(
     if ids.ndim != 2 or (cache is not None and len(ids) != len(cache.lengths)):
         raise RefzooError(f"ids must be [batch, tokens], with the cache's batch size, not {list(ids.shape)}")
     batch, count = ids.shape
+    require(count > 0, "ids must hold at least one token a row")
     keys = count
     if cache is not None:
         keys = cache.span if cache.static else cache.span + count

@@ -164,8 +164,8 @@ def write(export: Export[Decision2Config], root: Path) -> None:
         warnings.warn(f"{cause}, so only refzoo will load this package", stacklevel=2)
     head = [name for name in export.shapes if name.startswith("head.")]
     below = [name for name in export.shapes if name not in head]
-    write_weights(export, root / "backbone/model.safetensors", below, file_name)
-    write_weights(export, root / "decision_head.safetensors", head, file_name, "F32")
+    write_weights(export, root / "backbone/model.safetensors", below, file_name, family.folder.kept_wide)
+    write_weights(export, root / "decision_head.safetensors", head, file_name, kept_wide=tuple(head))
     ids = token_id_settings(export.tokenizer)
     backbone = family.folder.write(config.backbone, family.folder.backbone_class) | ids
     write_json(root / "backbone/config.json", backbone | {"dtype": stored_dtype(export)})

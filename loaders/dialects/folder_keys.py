@@ -50,6 +50,7 @@ class FolderKeys:
     head_dim: int | None = None  # where the key is absent; None means the width over the heads
     has_window_switch: bool = False  # A window counts only with `use_sliding_window`, and then has a default.
     ignored: tuple[str, ...] = ()  # These flags of our config have no effect in transformers.
+    kept_wide: tuple[str, ...] = ()  # the ends of the names that a 16-bit folder holds in float32, as the published do
 
     def read(self, settings: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
         return kind(**self.shared_fields(settings, kind), **self.own_fields(settings, kind))

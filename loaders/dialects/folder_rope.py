@@ -17,6 +17,7 @@ from .refusals import LONGROPE
 PARTIAL_ROTATION = (
     "transformers turns whole heads in this architecture, whatever partial_rotary_factor says; refzoo applies it"
 )
+DEFAULT_BASE = 10_000.0
 OTHER_RUNTIMES_KEYS = ("attn_factor", "extrapolation_factor")  # vLLM reads these for YaRN, and transformers does not.
 
 
@@ -31,9 +32,14 @@ def read_rope(settings: Settings, rules: RopeRules, head_dim: int, context: int)
     # As in transformers, the older `rope_scaling` wins, and top-level keys fill its gaps.
     rope = settings.section("rope_scaling" if settings.raw("rope_scaling", {}) else "rope_parameters")
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
-    base = 10_000.0
+    base = DEFAULT_BASE
     for place in (settings.section("rope_parameters"), settings, rope):
         base = place.number("rope_theta", base)
+    if base != DEFAULT_BASE and "rope_theta" not in rope and "rope_theta" not in settings:
+        cause = (
+            f"transformers drops rope_parameters beside rope_scaling, and so does not use its rope_theta of {base:g}"
+        )
+        warnings.warn(f"{cause}. refzoo does; repeat it in rope_scaling for the two to agree", stacklevel=2)
     share = rope.number("partial_rotary_factor", settings.number("partial_rotary_factor", rules.default_share or 1.0))
     width = int(head_dim * share + 1e-9)
     require(width > 0, "partial_rotary_factor leaves no channel to turn")

@@ -16,13 +16,19 @@ from .gguf_model import describing
 
 
 def write_weights(
-    export: Export[Config], path: Path, names: Iterable[str], file_name: Callable[[str], str], kind: str | None = None
+    export: Export[Config],
+    path: Path,
+    names: Iterable[str],
+    file_name: Callable[[str], str],
+    kept_wide: tuple[str, ...] = (),
 ) -> None:
+    """The names that end in one of `kept_wide` are stored in float32."""
     tensors = {}
     addresses = set()
     for name in names:
         values = export.tensor(name)
-        dtype = PLAIN_TYPES[kind or export.kind] if values.is_floating_point() else values.dtype
+        kind = "F32" if name.endswith(kept_wide) else export.kind
+        dtype = PLAIN_TYPES[kind] if values.is_floating_point() else values.dtype
         stored = cast(name, values, dtype)
         shared = stored.data_ptr() in addresses or stored.untyped_storage().nbytes() != stored.nbytes
         addresses.add(stored.data_ptr())

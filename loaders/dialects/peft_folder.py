@@ -1,6 +1,7 @@
 """A LoRA adapter as peft saves it."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,7 +40,6 @@ HARMLESS = (
     "qalora_group_size",
     "revision",
     "runtime_config",
-    "target_modules",
     "unsloth_fixed",
 )
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
@@ -60,10 +60,32 @@ class Scaling(NamedTuple):
 
 
 def _matches(pattern: str, module: str) -> bool:
-    """peft takes a regular expression. Only plain paths are followed here, since a file's expression may never end."""
-    path = pattern.removeprefix("^").removesuffix("$").replace("\\.", ".")
-    require(re.fullmatch(r"[\w.]+", path), f"the pattern {pattern!r} in rank_pattern or alpha_pattern is no plain path")
-    return module == path or (module.endswith(f".{path}") and not pattern.startswith("^"))
+    """peft takes a regular expression. One with repeats or groups is refused, since it may never end."""
+    is_plain = re.fullmatch(r"\^?(\w|\\?\.)+\$?", pattern)
+    require(is_plain, f"the pattern {pattern!r} in rank_pattern or alpha_pattern is no plain path")
+    return re.fullmatch(rf"(.*\.)?{pattern}", module) is not None
+
+
+class Targets(NamedTuple):
+    """The modules that the settings say are adapted."""
+
+    ends: tuple[str, ...]  # of their paths; none where a regular expression names them
+    is_narrowed: bool  # by further settings, so that only some of them are
+
+    def allow(self, path: str) -> bool:
+        return not self.ends or self._name(path)
+
+    def promise(self, path: str) -> bool:
+        return not self.is_narrowed and self._name(path)
+
+    def _name(self, path: str) -> bool:
+        return any(f".{path}".endswith(f".{end}") for end in self.ends)
+
+
+def _read_targets(settings: Settings) -> Targets:
+    are_listed = isinstance(settings.raw("target_modules", ""), list)
+    ends = tuple(settings.texts("target_modules")) if are_listed else ()
+    return Targets(ends, "layers_to_transform" in settings or bool(settings.raw("exclude_modules", [])))
 
 
 def recognise(folder: Folder) -> bool:
@@ -72,12 +94,17 @@ def recognise(folder: Folder) -> bool:
 
 def base_name(folder: Folder) -> BaseName:
     with folder.settings(CONFIG) as settings:
-        return BaseName(settings.get("base_model_name_or_path", str, ""), settings.get("revision", str, "") or None)
+        source = settings.get("base_model_name_or_path", str, "")
+        revision = settings.get("revision", str, "")
+    # peft records a revision for a base on disk too, where it means nothing.
+    return BaseName(source, revision if revision and not os.path.exists(source) else None)
 
 
 def read(folder: Folder, keys: FolderKeys | None, config: str = CONFIG, files: list[str] | None = None) -> Adapter:
     """`keys` are those of the base's family, if it has a text backbone."""
     with folder.settings(config) as settings:
+        targets = _read_targets(settings)
+        ties = settings.get("ensure_weight_tying", bool, False)
         scaling = _read_scaling(settings)
     if not files and WEIGHTS not in folder:
         raise RefzooError(f"there is no {WEIGHTS}, and refzoo never opens pickles such as adapter_model.bin")
@@ -102,8 +129,12 @@ def read(folder: Folder, keys: FolderKeys | None, config: str = CONFIG, files: l
             ups[weight] = Factor(tensor, transposed=bool(found["embedding"]))
         else:
             downs[weight] = Factor(tensor, transposed=bool(found["embedding"]))
+    untargeted = [module for module in modules.values() if not targets.allow(module)]
+    require(not untargeted, f"target_modules leaves out {'; '.join(untargeted[:5])}, whose factors peft would ignore")
+    tied = [name for name in (*modules, *replaced) if name.split(".")[-2:-1] in (["embed_tokens"], ["lm_head"])]
+    require(not (ties and tied), "ensure_weight_tying is not supported for an adapter of the embedding or the head")
     updates = pair_up(ups, downs, lambda weight, rank: scaling.of(modules[weight], rank))
-    return Adapter(updates, replaced=replaced, skipped=skipped)
+    return Adapter(updates, replaced=replaced, skipped=skipped, targets=targets.promise)
 
 
 def _read_scaling(settings: Settings) -> Scaling:

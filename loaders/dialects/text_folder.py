@@ -71,5 +71,5 @@ def write(export: Export[DecoderConfig], root: Path) -> None:
     if sampling:
         sampling["do_sample"] = True
     write_json(root / "generation_config.json", ids | sampling)
-    write_weights(export, root / "model.safetensors", export.shapes, str)
+    write_weights(export, root / "model.safetensors", export.shapes, str, family_of(export.config).folder.kept_wide)
     write_tokenizer(export.tokenizer, root)

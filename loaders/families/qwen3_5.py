@@ -27,6 +27,8 @@ from .family import TINY_SIZES, DecisionNames, Family
 MOST_LAYERS = 2**16  # A count past this is refused before a list of that length is made.
 MTP = "the multi-token prediction block"
 VISION = "the vision tower"
+ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+OLDER_LAYER_TYPES = {"mamba": LINEAR, "attention": FULL}
 LINEAR_SIZES = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",
@@ -54,6 +56,9 @@ class Qwen3_5Folder(FolderKeys):
         """The published config has the text model's under `text_config`, and either may tie the embeddings."""
         self.refuse_other_heads(settings)
         text = settings.section("text_config") if "text_config" in settings else settings
+        if text is not settings:
+            misplaced = [key for key in ROPE_KEYS if key in settings and settings.raw(key) != text.raw(key, {})]
+            require(not misplaced, f"{', '.join(misplaced)} would change nothing here; move it into text_config")
         config = super().read(text, kind)
         return replace(config, tie_word_embeddings=True) if settings.get("tie_word_embeddings", bool, False) else config
 
@@ -61,9 +66,8 @@ class Qwen3_5Folder(FolderKeys):
         # `output_gate_type` names the SiLU in the DeltaNet's gated norm, and not attention's gate.
         settings.expect({"attn_output_gate": True, "output_gate_type": ("swish", "silu", True)})
         by_interval = _layer_types(settings.size("num_hidden_layers"), settings.size("full_attention_interval", 4))
-        return super().own_fields(settings, kind) | {
-            "layer_types": tuple(settings.texts("layer_types", [*by_interval]))
-        }
+        layer_types = (OLDER_LAYER_TYPES.get(name, name) for name in settings.texts("layer_types", [*by_interval]))
+        return super().own_fields(settings, kind) | {"layer_types": tuple(layer_types)}
 
     def refuse_other_layers(self, settings: Settings) -> None:
         """The config checks its own `layer_types`."""
@@ -84,10 +88,16 @@ class Qwen3_5Gguf(GgufKeys):
         for key in [key for key in keys.values if key.startswith(ABOUT_IMAGES)]:
             keys.raw(key)
         shared = self.shared_fields(file, keys)
-        shared["num_hidden_layers"] -= keys.get("nextn_predict_layers", int, 0)
+        mtp_blocks = keys.get("nextn_predict_layers", int, 0)
+        shared["num_hidden_layers"] -= mtp_blocks
         require(
             0 < shared["num_hidden_layers"] <= keys.size("block_count"), f"{keys.prefix}nextn_predict_layers is wrong"
         )
+        prefix = f"blk.{shared['num_hidden_layers']}."
+        first_skipped = [name.removeprefix(prefix) for name in file.stored if name.startswith(prefix)]
+        if mtp_blocks and first_skipped:
+            is_mtp = any(name.startswith("nextn.") for name in first_skipped)
+            require(is_mtp, f"{keys.prefix}nextn_predict_layers counts {prefix}*, which is one of the model's layers")
         sizes = keys.sizes(LINEAR_SIZES)
         value_dim, rest = divmod(keys.size("ssm.inner_size"), sizes["linear_num_value_heads"])
         require(value_dim and not rest, f"{keys.prefix}ssm.inner_size is no multiple of ssm.time_step_rank")
@@ -191,6 +201,7 @@ FAMILY = Family(
         head_dim=256,
         rope=RopeRules(default_share=0.25, harmless=("mrope_section", "mrope_interleaved")),
         ignored=("mlp_bias",),
+        kept_wide=("linear_attn.A_log", "linear_attn.norm.weight"),
         backbone_prefixes=("model.", "model.language_model.", "language_model.", ""),
         skipped={"model.visual.": VISION, "visual.": VISION, "mtp.": MTP},
     ),

@@ -210,6 +210,11 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
     folder.json("tokenizer.json")  # This applies the limits, and names a failed download.
     with blame(folder.root / "tokenizer.json"):
         tokenizer = Tokenizer(parse_backend(folder.content("tokenizer.json")), str(folder))
+    return with_settings(tokenizer, folder)
+
+
+def with_settings(tokenizer: Tokenizer, folder: Folder) -> Tokenizer:
+    """Applies what the folder's other files say: special tokens, templates and end tokens."""
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         with folder.settings(name, optional=True) as settings:
             _apply(settings, tokenizer)
@@ -218,13 +223,14 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
     for name in folder.glob("additional_chat_templates/*.jinja"):
         tokenizer.other_templates[Path(name).stem] = _template(folder, name)
 
-    ends = [tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", "")), *named_end_ids(folder)]
+    eos = tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))
+    ends = [*tokenizer.end_ids, eos, *_named_end_ids(folder)]
     tokenizer.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
     tokenizer.end_at_turns()
     return tokenizer
 
 
-def named_end_ids(folder: Folder) -> list[int]:
+def _named_end_ids(folder: Folder) -> list[int]:
     """The end tokens that the model's settings name. A multimodal model has them in its text model's section."""
     ends = []
     for name in ("generation_config.json", "config.json"):
@@ -261,14 +267,14 @@ def _apply(settings: Settings, tokenizer: Tokenizer) -> None:
             scheme = "never"
         backend.normalizer = None
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
-    backend.encode_special_tokens = settings.get("split_special_tokens", bool, False)
+    backend.encode_special_tokens = settings.get("split_special_tokens", bool, backend.encode_special_tokens)
 
     templates = settings.raw("chat_template", [])
     if not isinstance(templates, list):
         templates = [{"template": templates}]
     for entry in map(Settings, templates):
         tokenizer.other_templates[entry.get("name", str, "default")] = entry.get("template", str)
-    tokenizer.chat_template = tokenizer.other_templates.pop("default", None)
+    tokenizer.chat_template = tokenizer.other_templates.pop("default", tokenizer.chat_template)
 
 
 def _add_tokens(added: Settings, backend: tokenizers.Tokenizer) -> None:

@@ -19,7 +19,9 @@ from refzoo.loaders.families import FAMILIES
 from refzoo.tiny_models import tiny_model
 
 IDS = list(range(5, 45))
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:the fused step")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:peft", "ignore:the fused step", "error:the adapter targets"
+)
 
 
 def write_adapter(base, root, kind=transformers.AutoModelForCausalLM, **options):
@@ -49,6 +51,8 @@ def logits(model):
         ),
         ("qwen3", {"target_modules": ["embed_tokens", "v_proj"]}),
         ("qwen3", {"target_modules": ["lm_head"]}),
+        ("qwen3", {"alpha_pattern": {"layers...mlp.up_proj": 20}, "ensure_weight_tying": True, "revision": "main"}),
+        ("qwen3", {"target_modules": ["v_proj"], "layers_to_transform": [0]}),
         ("qwen3_5", {"modules_to_save": ["lm_head", "input_layernorm"]}),
     ],
 )
@@ -100,6 +104,7 @@ def plain(tiny, tmp_path_factory):
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"peft_type": "IA3"}, "peft_type"),
         ({"task_type": "SEQ_CLS"}, "task_type"),
+        ({"target_modules": ["q_proj"]}, "target_modules leaves out"),
         ({"r": 4}, "has the rank 3"),
         ({"alpha_pattern": {"(a+)+$": 2}}, "no plain path"),
         ({"base_model_name_or_path": None}, "names no base.*--base"),
@@ -124,6 +129,29 @@ def test_the_wrong_base_is_refused(plain, tiny, tmp_path):
             refzoo.load(plain, base=base)
     with pytest.raises(RefzooError, match="base is for an adapter"):
         refzoo.load(tiny("qwen3"), base=tiny("qwen3"))
+
+
+def test_a_deeper_base_is_named_and_an_empty_adapter_refused(tiny, tmp_path):
+    write_adapter(tiny("qwen3"), root := tmp_path / "adapter", target_modules=["q_proj", "up_proj"])
+    with pytest.warns(UserWarning, match=r"targets 2 of the base's layers.*wrong base: model\.layers\.2"):
+        refzoo.load(root, base=tiny_model("qwen3", num_hidden_layers=3).save(tmp_path / "deep"))
+    save_file({}, root / "adapter_model.safetensors")
+    with pytest.raises(RefzooError, match="no tensor"):
+        refzoo.load(root)
+
+
+def test_an_adapter_takes_from_its_base_only_what_its_tokenizer_lacks(plain, tiny, tmp_path):
+    below = refzoo.load_tokenizer(tiny("qwen3"))
+    with_template, with_vocabulary = (shutil.copytree(plain, tmp_path / name) for name in "ab")
+    (with_template / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (with_template / "generation_config.json").write_text('{"eos_token_id": [5]}')
+    shutil.copy(tiny("qwen3") / "tokenizer.json", with_vocabulary)
+    for base in (tiny("qwen3"), tiny("qwen3", "f32")):
+        first, second = (refzoo.load_tokenizer(root, base=base) for root in (with_template, with_vocabulary))
+        assert first.chat_prompt([{"role": "user", "content": "Hi"}]) == "Hi!"
+        assert set(first.end_ids) >= {5, *below.end_ids}
+        assert second.chat_template == below.chat_template
+        assert set(second.end_ids) >= set(below.end_ids)
 
 
 def test_a_lora_gguf_has_the_layout_of_its_bases_gguf(tiny, tmp_path):

@@ -123,6 +123,35 @@ def test_a_published_folder_names_what_it_skips(folder, tiny):
     assert refzoo.inspect(root)["skipped"] == {"the vision tower": 2, "the multi-token prediction block": 1}
 
 
+def test_rope_settings_in_the_wrong_place_are_named(folder):
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}}
+    path = folder("qwen3_5") / "config.json"
+    text = json.loads(path.read_text())
+    text = {key: value for key, value in text.items() if key != "rope_theta"}
+    path.write_text(json.dumps({"model_type": "qwen3_5", "text_config": text} | yarn))
+    with pytest.raises(refzoo.RefzooError, match=r"rope_scaling.*move it into text_config"):
+        refzoo.load_config(path.parent)
+    path.write_text(json.dumps(text | yarn | {"layer_types": ["mamba", "attention", "mamba"]}))
+    with pytest.warns(UserWarning, match="transformers drops rope_parameters"):
+        config = refzoo.load_config(path.parent)
+    assert (config.rope.base, config.rope.yarn.factor) == (1e7, 4)
+    assert config.layer_types == FAMILIES["qwen3_5"].tiny.layer_types
+
+
+def test_a_bfloat16_folder_keeps_what_the_published_ones_keep_in_float32(tiny, tmp_path):
+    model = load(tiny("qwen3_5"))
+    stored = load_file(model.save(tmp_path / "out", "bf16") / "model.safetensors")
+    wide = {name.partition("linear_attn.")[2] for name, values in stored.items() if values.dtype == torch.float32}
+    assert wide == {"A_log", "norm.weight"}
+    assert torch.equal(stored["model.layers.0.linear_attn.A_log"], model.module.model.layers[0].linear_attn.A_log)
+
+
+def test_a_real_layer_is_not_skipped_as_a_prediction_block(tiny, tmp_path):
+    file = edit_gguf(tiny("qwen3_5", "f32"), tmp_path / "wrong.gguf", {"qwen35.nextn_predict_layers": 1})
+    with pytest.raises(refzoo.RefzooError, match=r"counts blk\.2\.\*, which is one of the model's layers"):
+        refzoo.load(file)
+
+
 def test_an_mlx_folder_is_refused(folder):
     name = "model.layers.0.linear_attn.conv1d.weight"
     edit_safetensors(

@@ -14,7 +14,7 @@ from .patches import patched_name
 # Every fused model goes through these.
 SHARED = {
     "refzoo.ops.attention": "0474b06d0539fd30",
-    "refzoo.ops.cache": "26f28c1bb9df7840",
+    "refzoo.ops.cache": "6bc5716d34c721f1",
     "refzoo.ops.placement": "9301f07737448afa",
     "refzoo.ops.states": "bf5b068dba8a8246",
 }
