@@ -6,7 +6,7 @@ SOURCES := $(sort $(shell find ops models loaders zoo -name '*.py'))
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 EDITABLE := --config-settings editable_mode=strict --editable
 LLAMA_VERSION := 0.3.38
-# Tiny models gain nothing from threads, so the cores go to processes. Each takes up to 4 GB.
+# Tiny models gain nothing from threads, so the cores go to processes.
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 

@@ -58,7 +58,7 @@ class Model(Shown, Generic[Module, Config]):
     @property
     def config(self) -> Config:
         module = cast(ModelModule, unwrapped(self.module))
-        was_replaced = module.config is not self._known_config
+        was_replaced = module.config != self._known_config
         self._known_config = module.config
         if was_replaced and (kept := other_settings(module)):
             cause = "module.config was replaced, but the modules keep the settings that they were built with"
