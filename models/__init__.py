@@ -5,8 +5,12 @@ from .conformer import Conformer, ConformerConfig
 from .decision2 import Decision2, Decision2Config, DecisionHead
 from .decoder import CausalLM, Decoder, DecoderConfig
 from .llama import Llama, LlamaConfig
+from .mistral import Mistral, MistralConfig
+from .qwen2 import Qwen2, Qwen2Config
 from .qwen3 import Qwen3, Qwen3Config
 from .qwen3_5 import Qwen3_5, Qwen3_5Config
+from .qwen3_5_moe import Qwen3_5Moe, Qwen3_5MoeConfig
+from .qwen3_moe import Qwen3Moe, Qwen3MoeConfig
 
 ModelConfig = DecoderConfig | Decision2Config | CohereAsrConfig
 ModelModule = CausalLM | Decision2 | CohereAsr
@@ -27,8 +31,16 @@ __all__ = [
     "DecoderConfig",
     "Llama",
     "LlamaConfig",
+    "Mistral",
+    "MistralConfig",
+    "Qwen2",
+    "Qwen2Config",
     "Qwen3",
     "Qwen3Config",
+    "Qwen3Moe",
+    "Qwen3MoeConfig",
     "Qwen3_5",
     "Qwen3_5Config",
+    "Qwen3_5Moe",
+    "Qwen3_5MoeConfig",
 ]

@@ -1,16 +1,18 @@
 """What all text models share: the loop over their blocks, and the head that predicts the next token."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from refzoo.ops import KVCache, RMSNorm, Rope, RopeConfig
+from refzoo.ops import GatedFeedForward, KVCache, RMSNorm, Rope, RopeConfig
 from refzoo.ops.cache import place
 from refzoo.ops.errors import RefzooError, require
 
 from .parts import CausalStack
+
+MOST_EXPERTS = 2**17  # in all layers together; each is a module, which takes time to build
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class DecoderConfig:
     attention_dropout: float = 0.0
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    chosen_context: int | None = None  # `with_context` sets this. No file stores it.
 
     model_type: ClassVar[str]
 
@@ -39,17 +42,74 @@ class DecoderConfig:
         require(heads % shared == 0, f"{heads} attention heads cannot share {shared} key/value heads evenly")
 
     @property
-    def context(self) -> int:
-        """The longest sequence. Configs that turn YaRN on often leave `max_position_embeddings` as it was."""
+    def longest_context(self) -> int:
+        """The most that can be chosen. Configs that turn YaRN on often leave `max_position_embeddings` as it was."""
         yarn = self.rope.yarn
         return max(self.max_position_embeddings, int(yarn.factor * yarn.original_context) if yarn else 0)
+
+    @property
+    def context(self) -> int:
+        """The longest sequence. LongRoPE's short factors serve only the original length."""
+        context = self.chosen_context or self.longest_context
+        longrope = self.rope.longrope
+        return min(context, longrope.original_context) if longrope and not longrope.is_long else context
+
+    def with_context(self, tokens: int) -> Self:
+        """The config for sequences of up to `tokens`. With LongRoPE, that chooses the factors for every length."""
+        require(tokens <= self.longest_context, f"context is {tokens:,}, past the model's {self.longest_context:,}")
+        rope = self.rope
+        if rope.longrope:
+            rope = replace(rope, longrope=replace(rope.longrope, is_long=tokens > rope.longrope.original_context))
+        return replace(self, rope=rope, chosen_context=tokens)
 
     def block(self, layer: int) -> nn.Module:
         """A new block, whose forward takes x [B, T, D], a `Rotation`, a `Placement` and its state or None."""
         raise NotImplementedError
 
+    def feed_forward(self, layer: int) -> nn.Module:
+        return GatedFeedForward(self.hidden_size, self.intermediate_size, self.mlp_bias)
+
     def final_norm(self) -> nn.Module:
         return RMSNorm(self.hidden_size, self.rms_norm_eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowedConfig(DecoderConfig):
+    """For a family whose attention can be held to the latest `sliding_window` positions, a token's own included."""
+
+    sliding_window: int | None = None
+    full_layers: tuple[int, ...] = ()  # These have no window.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.sliding_window is None or self.sliding_window > 0, "sliding_window must be positive, or None")
+        full = tuple(sorted(set(self.full_layers)))
+        layers = self.num_hidden_layers
+        require(all(0 <= layer < layers for layer in full), f"full_layers must be from 0 to {layers - 1}")
+        # A model with no window in any layer has one config, however it was spelt.
+        has_window = self.sliding_window is not None and len(full) < layers
+        object.__setattr__(self, "sliding_window", self.sliding_window if has_window else None)
+        object.__setattr__(self, "full_layers", full if has_window else ())
+
+    def window(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.sliding_window
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsConfig(DecoderConfig):
+    """For a family whose `feed_forward` gives `Experts`."""
+
+    num_experts: int = 128
+    num_experts_per_tok: int = 8
+    moe_intermediate_size: int = 768  # an expert's width; `intermediate_size` is that of a dense layer
+    router_aux_loss_coef: float = 0.001  # the weight of the balance loss in training
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        experts, used = self.num_experts, self.num_experts_per_tok
+        require(0 < used <= experts, f"a token cannot use {used} of {experts} experts")
+        require(experts * self.num_hidden_layers <= MOST_EXPERTS, f"the config has over {MOST_EXPERTS:,} experts")
+        require(self.router_aux_loss_coef >= 0, "router_aux_loss_coef cannot be negative")
 
 
 class Decoder(CausalStack):

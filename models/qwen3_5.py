@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from refzoo.ops import (
     Attention,
     GatedDeltaNet,
-    GatedFeedForward,
     KeysValues,
     LayerState,
     Mixer,
@@ -55,7 +54,7 @@ class Qwen3_5Config(DecoderConfig):
         require(heads % shared == 0, f"{heads} linear value heads cannot share {shared} key heads evenly")
 
     def block(self, layer: int) -> nn.Module:
-        return Block(self, attends=self.layer_types[layer] == FULL)
+        return Block(self, layer)
 
     def final_norm(self) -> nn.Module:
         return OffsetRMSNorm(self.hidden_size, self.rms_norm_eps)
@@ -98,11 +97,11 @@ class GatedAttention(Mixer):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Qwen3_5Config, attends: bool) -> None:
+    def __init__(self, config: Qwen3_5Config, layer: int) -> None:
         super().__init__()
-        self.attends = attends
+        self.attends = config.layer_types[layer] == FULL
         self.input_layernorm = OffsetRMSNorm(config.hidden_size, config.rms_norm_eps)
-        if attends:
+        if self.attends:
             self.self_attn = GatedAttention(config)
         else:
             self.linear_attn = GatedDeltaNet(
@@ -116,7 +115,7 @@ class Block(nn.Module):
             )
         self.attn_residual = nn.Identity()  # This names the stream between the two halves.
         self.post_attention_layernorm = OffsetRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedFeedForward(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.mlp = config.feed_forward(layer)
 
     def forward(self, x: Tensor, rotation: Rotation, placement: Placement, state: LayerState | None) -> Tensor:
         normed = self.input_layernorm(x)

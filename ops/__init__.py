@@ -10,17 +10,19 @@ from .cache import KVCache
 from .causal_convolution import CausalConvolution
 from .delta_net import GatedDeltaNet
 from .delta_rule import DeltaRule
+from .experts import Experts
 from .feed_forward import FeedForward, GatedFeedForward
 from .log_mel import LogMel
 from .norms import LayerNorm, OffsetRMSNorm, RMSNorm
 from .placement import Placement, attend_placed
-from .rope import Llama3Scaling, Rope, RopeConfig, Rotate, Yarn
+from .rope import Llama3Scaling, LongRope, Rope, RopeConfig, Rotate, Yarn
 from .states import KeysValues, LayerState, Mixer
 
 __all__ = [
     "Attention",
     "CausalConvolution",
     "DeltaRule",
+    "Experts",
     "FeedForward",
     "GatedDeltaNet",
     "GatedFeedForward",
@@ -30,6 +32,7 @@ __all__ = [
     "LayerState",
     "Llama3Scaling",
     "LogMel",
+    "LongRope",
     "Mixer",
     "OffsetRMSNorm",
     "Placement",

@@ -55,6 +55,29 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class LongRope:
+    """Each frequency is divided by a factor of its own, from one list for the original context or another past it.
+
+    The list is chosen once, and not by each call's length, since a switch would outdate every cached key.
+    """
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_context: int
+    magnitude: float = 1.0  # multiplies cos and sin, with either list
+    is_long: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "short_factors", tuple(self.short_factors))
+        object.__setattr__(self, "long_factors", tuple(self.long_factors))
+        require(len(self.short_factors) == len(self.long_factors), "LongRoPE needs as many long factors as short ones")
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        return self.long_factors if self.is_long else self.short_factors
+
+
+@dataclass(frozen=True)
 class RopeConfig:
     base: float = 10_000.0
     scale: float = 1.0  # multiplies every frequency
@@ -63,12 +86,18 @@ class RopeConfig:
     factors: tuple[float, ...] | None = None  # one divisor per frequency
     llama3: Llama3Scaling | None = None
     yarn: Yarn | None = None
+    longrope: LongRope | None = None
 
     def __post_init__(self) -> None:
         require(self.pairing in ("half", "adjacent"), f"RoPE pairing {self.pairing!r} is not 'half' or 'adjacent'")
         require(self.base > 1, f"the RoPE base must be above 1, not {self.base}")
         if self.factors is not None:  # A list would make the config unhashable.
             object.__setattr__(self, "factors", tuple(self.factors))
+
+    @property
+    def magnitude(self) -> float:
+        """What cos and sin are multiplied by."""
+        return math.prod(scaling.magnitude for scaling in (self.yarn, self.longrope) if scaling)
 
     def frequencies(self, head_dim: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Radians per position, for each pair."""
@@ -82,6 +111,8 @@ class RopeConfig:
             frequencies = frequencies.lerp(frequencies / self.yarn.factor, slowed)
         if self.factors:
             frequencies = frequencies / torch.tensor(self.factors, dtype=dtype)
+        if self.longrope:
+            frequencies = frequencies / torch.tensor(self.longrope.factors, dtype=dtype)
         return frequencies * self.scale
 
 
@@ -98,7 +129,8 @@ class Rope(nn.Module):
         super().__init__()
         width = config.width or head_dim
         require(width % 2 == 0 and 0 < width <= head_dim, f"RoPE cannot turn {width} of {head_dim} channels")
-        require(not config.factors or len(config.factors) == width // 2, f"RoPE needs {width // 2} factors")
+        for factors in (config.factors, config.longrope and config.longrope.factors):
+            require(not factors or len(factors) == width // 2, f"RoPE needs {width // 2} factors")
         self.config = config
         self.head_dim = head_dim
         # The frequencies are no buffer, since module.to(torch.bfloat16) would round one.
@@ -110,7 +142,7 @@ class Rope(nn.Module):
         if key not in self._frequencies:
             self._frequencies[key] = self.config.frequencies(self.head_dim, wide).to(positions.device)
         angles = positions[..., None, None] * self._frequencies[key]
-        magnitude = self.config.yarn.magnitude if self.config.yarn else 1.0
+        magnitude = self.config.magnitude
         return Rotation((angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype), positions)
 
 

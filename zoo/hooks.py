@@ -57,7 +57,7 @@ def callable_modules(root: nn.Module, every_path: bool = False) -> dict[str, nn.
     """By path. A module that stands at several paths is listed at its first, unless `every_path` is set."""
     require(isinstance(root, nn.Module), f"expected a torch module, such as model.module, not {type(root).__name__}")
     parts = root.named_modules(remove_duplicate=not every_path)
-    return {path: module for path, module in parts if path and not isinstance(module, nn.ModuleList)}
+    return {path: module for path, module in parts if path and type(module) is not nn.ModuleList}
 
 
 class _Match(NamedTuple):

@@ -38,7 +38,11 @@ KINDS = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 MAX_HEADER = 256 * 2**20
 MAX_ITEMS = 2**21
 MAX_NESTING = 8
-ROPE_FACTORS = "rope_freqs.weight"  # part of the config, which must be readable where no weights are downloaded
+ROPE_FACTORS = "rope_freqs.weight"
+SHORT_FACTORS = "rope_factors_short.weight"
+LONG_FACTORS = "rope_factors_long.weight"
+# These are part of the config, which must be readable where no weights are downloaded.
+CONFIG_TENSORS = (ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS)
 
 
 class ValueType(NamedTuple):
@@ -87,10 +91,11 @@ def read_gguf(file: BinaryIO, path: Path) -> tuple[Metadata, dict[str, Stored]]:
         require(tensor.offset % alignment == 0, f"{name[:80]} has a misaligned offset; the header is corrupt")
         tensors[name] = replace(tensor, offset=start + tensor.offset, version=file_version)
     check_extents(tensors.values(), cursor.size)
-    factors = tensors.get(ROPE_FACTORS)
-    if factors and factors.nbytes < 2**16:
-        file.seek(factors.offset)
-        tensors[ROPE_FACTORS] = replace(factors, held=file.read(factors.nbytes))
+    for name in CONFIG_TENSORS:
+        factors = tensors.get(name)
+        if factors and factors.nbytes < 2**16:
+            file.seek(factors.offset)
+            tensors[name] = replace(factors, held=file.read(factors.nbytes))
     return metadata, tensors
 
 

@@ -58,6 +58,13 @@ class Settings:
             raise self.wrong(key, f"a finite number above {above:g}" if above > -math.inf else "a finite number")
         return float(value)
 
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        """A list of positive numbers."""
+        values = self.get(key, list)
+        if len(values) != count or not all(type(value) in (int, float) and 0 < value < 1e38 for value in values):
+            raise self.wrong(key, f"a list of {count} positive numbers")
+        return tuple(map(float, values))
+
     def texts(self, key: str, default: list[str] | None = None) -> list[str]:
         values = self.get(key, list, default)
         if not all(type(value) is str for value in values):

@@ -59,6 +59,11 @@ class Stored:
             require(self.version is None or self.version == version_of(file), CHANGED)
         return rows
 
+    def part(self, start: int, shape: tuple[int, ...]) -> "Stored":
+        """The values from the `start`-th on, as a tensor of `shape`. They must be whole blocks."""
+        offset = self.offset + start * self.nbytes // self.numel
+        return replace(self, offset=offset, nbytes=math.prod(shape) * self.nbytes // self.numel, shape=shape)
+
     def _pieces(self) -> Iterator[tuple[int, int]]:
         """The start and stop of each run of rows that is read at once."""
         if self.numel:
@@ -89,9 +94,10 @@ class Stored:
 def require_readable(tensors: Iterable[Stored]) -> None:
     """Refuses the tensors whose types refzoo cannot read, and names every one of them."""
     unreadable: dict[tuple[Path, str], list[str]] = {}
-    for tensor in dict.fromkeys(tensors):  # Tied names share one tensor.
-        if not can_dequantize(tensor.kind):
-            unreadable.setdefault((tensor.path, tensor.kind), []).append(tensor.name)
+    # Tied weights, and the experts of a stack, share one name in the file.
+    for path, kind, name in dict.fromkeys((tensor.path, tensor.kind, tensor.name) for tensor in tensors):
+        if not can_dequantize(kind):
+            unreadable.setdefault((path, kind), []).append(name)
     causes = []
     for (path, kind), names in unreadable.items():
         verb = "has" if len(names) == 1 else "have"

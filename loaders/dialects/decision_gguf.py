@@ -111,11 +111,12 @@ def read(file: Gguf) -> Checkpoint:
         require(key_matrix or "decision.head_dim" in keys, f"the tensor {key_name} is missing")
         temperatures = keys.under("decision.temperature.")
         context = backbone.max_position_embeddings
+        backbone = replace(backbone, max_position_embeddings=own.size("max_position_embeddings", context))
         config = Decision2Config(
-            backbone=replace(backbone, max_position_embeddings=own.size("max_position_embeddings", context)),
+            backbone=backbone,
             head_dim=keys.size("decision.head_dim", math.prod(key_matrix.shape[:1]) if key_matrix else None),
             layer_norm_eps=keys.number("attention.layer_norm_epsilon"),
-            max_input_tokens=context,
+            max_input_tokens=min(context, backbone.context) if backbone.rope.longrope else context,
             max_options=own.size("max_options", 255),
             score_bias=_read_score_bias(keys.under("decision.score_bias.")),
             temperatures={kind: temperatures.number(kind) for kind in QUESTION_TYPES if kind in temperatures},

@@ -67,7 +67,8 @@ def read(folder: Folder) -> Checkpoint:
     config, head_file, metadata = _read_head(folder, backbone, "full")
 
     def weights() -> Weights:
-        return Weights(folder.tensors([*files, head_file]), lambda name: Row(file_name(name)))
+        tensors = family_of(backbone).folder.taken_apart(folder.tensors([*files, head_file]), backbone)
+        return Weights(tensors, lambda name: Row(file_name(name)))
 
     return Checkpoint(folder, config, weights, metadata)
 

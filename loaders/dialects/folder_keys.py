@@ -7,14 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refzoo.models import DecoderConfig
+from refzoo.models.decoder import ExpertsConfig, WindowedConfig
 from refzoo.ops.errors import require
 
 from ..containers.settings import Settings
+from ..containers.stored import Stored
+from .expert_tensors import FOLDER_STACKS, unstacked
 from .folder_rope import RopeRules, read_rope, rope_keys
+from .folder_windows import WindowRules, read_window, refuse_window, window_keys
 from .own_fields import read_own_fields
-from .refusals import CLASSIFIER, SLIDING_WINDOW
+from .refusals import CLASSIFIER
 
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+# These fields of our configs have other keys in a file, or none.
+NOT_KEYS = ("rope", "chosen_context", "sliding_window", "full_layers")
 # Keys by which relatives of these models change the maths, each with the value that changes nothing.
 NEUTRAL = {
     "hidden_act": ("silu", "swish"),
@@ -32,8 +38,6 @@ NEUTRAL = {
     "logit_scale": 1,
     "clip_qkv": None,
     "no_rope_layers": [],
-    "num_experts": 0,
-    "num_local_experts": 0,
 }
 
 
@@ -48,17 +52,21 @@ class FolderKeys:
     backbone_prefixes: tuple[str, ...] = ("model.", "")  # what may stand before the backbone's tensor names
     skipped: Mapping[str, str] = field(default_factory=dict)  # the prefixes of parts that refzoo does not run
     head_dim: int | None = None  # where the key is absent; None means the width over the heads
-    has_window_switch: bool = False  # A window counts only with `use_sliding_window`, and then has a default.
+    windows: WindowRules | None = None  # None where transformers applies no window
     ignored: tuple[str, ...] = ()  # These flags of our config have no effect in transformers.
     kept_wide: tuple[str, ...] = ()  # the ends of the names that a 16-bit folder holds in float32, as the published do
 
     def read(self, settings: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
-        return kind(**self.shared_fields(settings, kind), **self.own_fields(settings, kind))
+        return kind(
+            **self.shared_fields(settings, kind),
+            **self.window_fields(settings),
+            **_feed_forward_fields(settings, kind),
+            **self.own_fields(settings, kind),
+        )
 
     def shared_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
         self.refuse_other_heads(settings)
         settings.expect(NEUTRAL)
-        self.refuse_other_layers(settings)
         sizes = {key: settings.size(key) for key in SIZES}
         heads = sizes["num_attention_heads"]
         head_dim = settings.size("head_dim", self.head_dim or sizes["hidden_size"] // heads)
@@ -88,17 +96,23 @@ class FolderKeys:
         for name in settings.texts("architectures", []):
             require(not name.endswith(("Classification", "QuestionAnswering")), f"{name} has {CLASSIFIER}")
 
-    def refuse_other_layers(self, settings: Settings) -> None:
-        other = set(settings.texts("layer_types", [])) - {"full_attention"}
-        require(not other, f"layer_types has {', '.join(sorted(other))}: {SLIDING_WINDOW}")
-        has_default = self.has_window_switch and "sliding_window" not in settings.nulls
-        if "sliding_window" in settings or has_default:
-            switched_on = settings.get("use_sliding_window", bool, not self.has_window_switch)
-            require(not switched_on, f"use_sliding_window or sliding_window is set: {SLIDING_WINDOW}")
+    def window_fields(self, settings: Settings) -> dict[str, Any]:
+        if self.windows is None:
+            refuse_window(settings)
+            return {}
+        return read_window(settings, self.windows, settings.size("num_hidden_layers"))
+
+    def taken_apart(self, tensors: Mapping[str, Stored], config: DecoderConfig) -> dict[str, Stored]:
+        """The tensors under our names. transformers 5 may save a layer's experts as two stacks."""
+        if isinstance(config, ExpertsConfig):
+            return unstacked(tensors, FOLDER_STACKS, config.num_experts)
+        return dict(tensors)
 
     def write(self, config: DecoderConfig, head: str) -> dict[str, Any]:
         """`head` is the end of transformers' class name."""
-        keys = {key: value for key, value in vars(config).items() if key != "rope"}
+        keys = {key: value for key, value in vars(config).items() if key not in NOT_KEYS}
+        if isinstance(config, WindowedConfig):
+            keys |= window_keys(config, self.windows)
         if lost := [key for key in self.ignored if keys[key]]:
             cause = f"transformers does not apply {' or '.join(lost)} to {config.model_type}"
             warnings.warn(f"{cause}, so only refzoo will run this folder correctly", stacklevel=2)
@@ -109,3 +123,20 @@ class FolderKeys:
             **keys,
             **rope_keys(config.rope, self.rope, config.head_dim),
         }
+
+
+def _feed_forward_fields(settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
+    if not issubclass(kind, ExpertsConfig):
+        settings.expect({"num_experts": 0, "num_local_experts": 0})
+        return {"intermediate_size": settings.size("intermediate_size")}
+    # transformers 5 saves the count under the second name.
+    experts = settings.size("num_experts", settings.size("num_local_experts", kind.num_experts))
+    settings.expect({"num_local_experts": experts})
+    inner = settings.size("moe_intermediate_size", kind.moe_intermediate_size)
+    return {
+        "intermediate_size": settings.size("intermediate_size", inner),  # A model with no dense layer needs none.
+        "moe_intermediate_size": inner,
+        "num_experts": experts,
+        "num_experts_per_tok": settings.size("num_experts_per_tok", kind.num_experts_per_tok),
+        "router_aux_loss_coef": settings.number("router_aux_loss_coef", kind.router_aux_loss_coef, above=-math.inf),
+    }

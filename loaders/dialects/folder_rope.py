@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
+from refzoo.ops import Llama3Scaling, LongRope, RopeConfig, Yarn
 from refzoo.ops.errors import RefzooError, require
 
 from ..containers.settings import Settings
-from .refusals import LONGROPE
 
 PARTIAL_ROTATION = (
     "transformers turns whole heads in this architecture, whatever partial_rotary_factor says; refzoo applies it"
@@ -56,9 +55,10 @@ def read_rope(settings: Settings, rules: RopeRules, head_dim: int, context: int)
     elif kind == "yarn":
         config = replace(config, yarn=_read_yarn(rope, original, context))
     elif kind in ("longrope", "su"):
-        raise RefzooError(f"{rope.prefix}rope_type = {kind}: {LONGROPE}")
+        config = replace(config, longrope=_read_longrope(rope, original, context, width // 2))
     elif kind != "default":
-        raise RefzooError(f"{rope.prefix}rope_type = {kind} is not supported; default, linear, llama3 and yarn are")
+        supported = "default, linear, llama3, longrope and yarn are"
+        raise RefzooError(f"{rope.prefix}rope_type = {kind} is not supported; {supported}")
     else:
         rope.expect({"factor": 1})
     rope.refuse_unread(harmless=("finetuned", *rules.harmless))
@@ -82,6 +82,14 @@ def _read_yarn(rope: Settings, original: int, context: int) -> Yarn:
     return Yarn(factor, original, fast, slow, rope.get("truncate", bool, True), magnitude)
 
 
+def _read_longrope(rope: Settings, original: int, context: int, pairs: int) -> LongRope:
+    short, long = (rope.numbers(key, pairs) for key in ("short_factor", "long_factor"))
+    require(original > 1, f"{rope.prefix}original_max_position_embeddings must be above 1")
+    stretch = max(rope.number("factor", context / original), 1.0)
+    usual = math.sqrt(1 + math.log(stretch) / math.log(original))
+    return LongRope(short, long, original, rope.number("attention_factor", usual))
+
+
 def rope_keys(rope: RopeConfig, rules: RopeRules, head_dim: int) -> dict[str, Any]:
     parameters = _parameters(_name_factors(rope, head_dim))
     share = (rope.width or head_dim) / head_dim
@@ -97,7 +105,7 @@ def rope_keys(rope: RopeConfig, rules: RopeRules, head_dim: int) -> dict[str, An
 
 
 def _parameters(rope: RopeConfig) -> dict[str, Any]:
-    scalings = [rope.scale != 1, rope.llama3 is not None, rope.yarn is not None]
+    scalings = [rope.scale != 1, rope.llama3 is not None, rope.yarn is not None, rope.longrope is not None]
     expressible = rope.pairing == "half" and not rope.factors and scalings.count(True) <= 1
     require(expressible, f"config.json cannot express {rope}; save a GGUF")
     keys: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.base}
@@ -107,6 +115,14 @@ def _parameters(rope: RopeConfig) -> dict[str, Any]:
         keys |= {"factor": scaling.factor, "original_max_position_embeddings": scaling.original_context}
     if rope.llama3:
         keys |= {"rope_type": "llama3", "low_freq_factor": rope.llama3.low, "high_freq_factor": rope.llama3.high}
+    if longrope := rope.longrope:
+        keys |= {
+            "rope_type": "longrope",
+            "short_factor": longrope.short_factors,
+            "long_factor": longrope.long_factors,
+            "original_max_position_embeddings": longrope.original_context,
+            "attention_factor": longrope.magnitude,
+        }
     if yarn := rope.yarn:
         keys |= {
             "rope_type": "yarn",

@@ -1,30 +1,37 @@
 """A text backbone's config and tensors as llama.cpp's GGUF has them."""
 
+import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from refzoo.models import DecoderConfig
+from refzoo.models.decoder import ExpertsConfig, WindowedConfig
 from refzoo.ops import RopeConfig
 from refzoo.ops.errors import require
 
 from ..checkpoint import Weights, set_aside
-from ..containers.gguf_reader import ROPE_FACTORS
+from ..containers.gguf_reader import CONFIG_TENSORS
 from ..containers.settings import Settings
 from ..containers.sources import Gguf
 from ..containers.stored import Stored
+from .expert_tensors import GGUF_STACKS, unstacked
 from .gguf_rope import has_own_ramp, read_rope, rope_keys
 from .own_fields import own_field_keys, read_own_fields
-from .refusals import CLASSIFIER, EXPERTS, SLIDING_WINDOW
+from .refusals import CLASSIFIER
 from .tables import Table
 
 SIZES = {
     "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
     "num_hidden_layers": "block_count",
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
+}
+EXPERT_SIZES = {
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
 }
 # The rows for a block that most families share.
 BLOCK_ROWS = {
@@ -52,16 +59,19 @@ class GgufKeys:
     applies_biases: bool = True
     applies_rope_factors: bool = True
     turns_parts: bool = False  # whether it applies a rotated width below the head size
+    needs_even_heads: bool = False  # whether it takes a head's size to be the width over the heads
 
     def read(self, file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
-        return kind(**self.shared_fields(file, keys), **read_own_fields(kind, keys, self.own_keys))
+        return kind(**self.shared_fields(file, keys, kind), **self.own_fields(keys, kind))
 
-    def shared_fields(self, file: Gguf, keys: Settings) -> dict[str, Any]:
+    def own_fields(self, keys: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
+        return read_own_fields(kind, keys, self.own_keys)
+
+    def shared_fields(self, file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
         stored = file.stored
-        require(keys.raw("expert_count", 0) == 0, f"{keys.prefix}expert_count is set: {EXPERTS}")
-        require(
-            keys.raw("attention.sliding_window", 0) == 0, f"{keys.prefix}attention.sliding_window: {SLIDING_WINDOW}"
-        )
+        if keys.raw("attention.sliding_window", 0) != 0:
+            cause = f"{keys.prefix}attention.sliding_window is ignored, as in llama.cpp"
+            warnings.warn(f"{file}: {cause}; for a window, load the model's folder", stacklevel=2)
         require(not any(name.startswith("cls.") for name in stored), f"the tensors cls.* are {CLASSIFIER}")
         sizes = keys.sizes(SIZES)
         heads = sizes["num_attention_heads"]
@@ -69,13 +79,14 @@ class GgufKeys:
         # Ollama's converter writes `head_dim` beside llama.cpp's two keys.
         head_dim = keys.size("attention.key_length", keys.size("attention.head_dim", even_share))
         keys.expect({"attention.value_length": head_dim, "attention.head_dim": head_dim})
-        keys.expect({"attention.causal": True, "expert_used_count": 0})
+        keys.expect({"attention.causal": True})
         width = _rotated_width(file, keys, head_dim, even_share)
         plain = RopeConfig(
             base=keys.number("rope.freq_base", self.rope_base), width=None if width == head_dim else width
         )
         return {
             **sizes,
+            **_feed_forward_fields(file, keys, kind),
             "vocab_size": _vocabulary_size(file, keys),
             "num_key_value_heads": _shared_heads(keys, heads),
             "head_dim": head_dim,
@@ -88,9 +99,11 @@ class GgufKeys:
         }
 
     def weights(self, file: Gguf, config: DecoderConfig, table: Table) -> Weights:
-        stored = {name: tensor for name, tensor in file.stored.items() if name != ROPE_FACTORS}
+        stored = {name: tensor for name, tensor in file.stored.items() if name not in CONFIG_TENSORS}
         blocks = file.settings(f"{file.architecture}.").size("block_count")
         used, skipped = set_aside(stored, lambda name: self.skipped(name, range(config.num_hidden_layers, blocks)))
+        if isinstance(config, ExpertsConfig):
+            used = unstacked(used, GGUF_STACKS, config.num_experts)
         return Weights(self.taken_apart(used, config), table.row, skipped)
 
     def skipped(self, name: str, further_blocks: range) -> str | None:
@@ -109,6 +122,7 @@ class GgufKeys:
             warnings.warn(f"{cause}, so only refzoo will run this file correctly", stacklevel=2)
         return {
             **{key: getattr(config, name) for name, key in SIZES.items()},
+            **_feed_forward_keys(config),
             "attention.head_count_kv": config.num_key_value_heads,
             "attention.key_length": config.head_dim,
             "attention.value_length": config.head_dim,
@@ -120,16 +134,47 @@ class GgufKeys:
     def own_field_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return own_field_keys(config, self.own_keys)
 
+    def lost_maths(self, config: DecoderConfig) -> list[str]:
+        """What the model does that a GGUF has no key for, so that every reader would compute something else."""
+        window = config.sliding_window if isinstance(config, WindowedConfig) else None
+        return [f"the sliding window of {window:,}"] if window and window < config.longest_context else []
+
     def not_applied(self, config: DecoderConfig) -> list[str]:
         """The settings of `config` that llama.cpp would ignore."""
         rope = config.rope
+        has_uneven_heads = config.num_attention_heads * config.head_dim != config.hidden_size
         lost = {
+            "a head size other than the width over the heads": has_uneven_heads and self.needs_even_heads,
             "a rotated width below the head size": rope.width not in (None, config.head_dim) and not self.turns_parts,
             "YaRN betas or rounding of its own": rope.yarn and has_own_ramp(rope.yarn),
-            "RoPE factors": (rope.llama3 or rope.factors) and not self.applies_rope_factors,
+            "RoPE factors": (rope.llama3 or rope.factors or rope.longrope) and not self.applies_rope_factors,
             "biases": (config.attention_bias or config.mlp_bias) and not self.applies_biases,
         }
         return [what for what, present in lost.items() if present]
+
+
+def _feed_forward_fields(file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
+    if not issubclass(kind, ExpertsConfig):
+        keys.expect({"expert_count": 0, "expert_used_count": 0})
+        return {"intermediate_size": keys.size("feed_forward_length")}
+    used = keys.size("expert_used_count")
+    dense_width = keys.raw("feed_forward_length", 0) and keys.size("feed_forward_length")  # No layer needs it.
+    inner = keys.size("expert_feed_forward_length", dense_width // used or None)
+    balance = file.settings("refzoo.").number("router_aux_loss_coef", kind.router_aux_loss_coef, above=-math.inf)
+    return {
+        "intermediate_size": dense_width or inner,
+        "moe_intermediate_size": inner,
+        "num_experts": keys.size("expert_count"),
+        "num_experts_per_tok": used,
+        "router_aux_loss_coef": balance,
+    }
+
+
+def _feed_forward_keys(config: DecoderConfig) -> dict[str, int]:
+    keys = {"feed_forward_length": config.intermediate_size}
+    if isinstance(config, ExpertsConfig):
+        keys |= {key: getattr(config, name) for name, key in EXPERT_SIZES.items()}
+    return keys
 
 
 def _rotated_width(file: Gguf, keys: Settings, head_dim: int, even_share: int) -> int:
@@ -168,14 +213,16 @@ def take_apart(tensors: Mapping[str, Stored], joined: str, parts: Mapping[str, i
         if f".{joined}." not in name:
             continue
         sizes = " + ".join(map(str, parts.values()))
-        require(tensor.shape[:1] == (total,), f"{name} is {list(tensor.shape)}, and its config needs {sizes} rows")
+        require(
+            tensor.numel and tensor.shape[:1] == (total,),
+            f"{name} is {list(tensor.shape)}, and its config needs {sizes} rows",
+        )
         require(len(tensor.shape) > 1 or tensor.kind in ("F32", "F16", "BF16"), f"{name} cannot be {tensor.kind}")
         del found[name]
-        row_bytes = tensor.nbytes // total
-        offset = tensor.offset
+        start = 0
         for part, rows in parts.items():
             own_name = name.replace(joined, part)
             require(own_name not in tensors, f"{own_name} is stored twice: alone, and in {name}")
-            found[own_name] = replace(tensor, offset=offset, nbytes=rows * row_bytes, shape=(rows, *tensor.shape[1:]))
-            offset += rows * row_bytes
+            found[own_name] = tensor.part(start, (rows, *tensor.shape[1:]))
+            start += found[own_name].numel
     return found

@@ -16,6 +16,7 @@ from ..containers.gguf_writer import Entry, write_gguf
 from ..containers.settings import FORMAT_VERSION
 from ..containers.sources import Gguf
 from ..other_keys import ABOUT_THE_FILE
+from .expert_tensors import stacked
 from .tables import Table, Transform
 
 
@@ -32,7 +33,7 @@ def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str])
         kind = fixed_kind or (kind_of(name) if len(shape) > 1 else "F32")
         fits = prod(shape[-1:]) % block_size(kind)[0] == 0
         found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
-    return found
+    return stacked(found)
 
 
 def descriptive_metadata(file: Gguf) -> dict[str, Any]:

@@ -8,18 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
+from refzoo.ops import Llama3Scaling, LongRope, RopeConfig, Yarn
 from refzoo.ops.errors import RefzooError, require
 
-from ..containers.gguf_reader import ROPE_FACTORS
+from ..containers.gguf_reader import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS
 from ..containers.settings import Settings
 from ..containers.sources import Gguf
-from .refusals import LONGROPE
 
 
 def read_rope(file: Gguf, keys: Settings, plain: RopeConfig, head_dim: int, context: int) -> RopeConfig:
     """`plain` with the file's scaling."""
-    require("rope_factors_long.weight" not in file.stored, f"rope_factors_long.weight: {LONGROPE}")
     scaling = keys.under("rope.scaling.")
     kind = scaling.get("type", str, "linear")
     factor = scaling.number("factor", keys.number("rope.scale_linear", 1.0), above=-1e-9) or 1.0
@@ -30,10 +28,15 @@ def read_rope(file: Gguf, keys: Settings, plain: RopeConfig, head_dim: int, cont
     elif kind == "yarn":
         require(original > 0, f"{scaling.prefix}original_context_length must be positive")
         rope = replace(plain, yarn=_read_yarn(file, scaling, factor, original))
+    elif kind == "longrope":
+        require(original > 0, f"{scaling.prefix}original_context_length must be positive")
+        # llama.cpp applies `factor` as a linear scaling on top of the lists.
+        rope = replace(plain, scale=1 / factor, longrope=_read_longrope(file, scaling, plain, head_dim, original))
     elif kind != "none":
-        reason = LONGROPE if kind == "longrope" else "it is not supported; none, linear and yarn are"
-        raise RefzooError(f"{scaling.prefix}type = {kind}: {reason}")
-    if not rope.yarn:
+        raise RefzooError(f"{scaling.prefix}type = {kind} is not supported; none, linear, longrope and yarn are")
+    for name in (SHORT_FACTORS, LONG_FACTORS):
+        require(rope.longrope or name not in file.stored, f"{name} is there, but {scaling.prefix}type is not longrope")
+    if not rope.yarn and not rope.longrope:
         scaling.expect({"attn_factor": 1})
     scaling.refuse_unread(harmless=("finetuned",))
     return _with_factors(file, rope, head_dim)
@@ -55,6 +58,15 @@ def _read_yarn(file: Gguf, scaling: Settings, factor: float, original: int) -> Y
     return yarn if gain == 1 else replace(yarn, attention_factor=yarn.magnitude * gain)
 
 
+def _read_longrope(file: Gguf, scaling: Settings, plain: RopeConfig, head_dim: int, original: int) -> LongRope:
+    dropped = "llama.cpp's converter drops a Llama's LongRoPE factors; load the folder, or convert it with refzoo"
+    for name in (SHORT_FACTORS, LONG_FACTORS):
+        require(name in file.stored, f"{scaling.prefix}type is longrope, but {name} is missing: {dropped}")
+    require(ROPE_FACTORS not in file.stored, f"{ROPE_FACTORS} cannot stand beside LongRoPE's factors")
+    short, long = (_read_factors(file, name, plain, head_dim).tolist() for name in (SHORT_FACTORS, LONG_FACTORS))
+    return LongRope(tuple(short), tuple(long), original, scaling.number("attn_factor", 1.0))
+
+
 def has_own_ramp(yarn: Yarn) -> bool:
     """Whether the blend from fast to slow pairs is another than the one that llama.cpp always takes."""
     return (yarn.beta_fast, yarn.beta_slow, yarn.truncate) != (32, 1, True)
@@ -63,11 +75,7 @@ def has_own_ramp(yarn: Yarn) -> bool:
 def _with_factors(file: Gguf, rope: RopeConfig, head_dim: int) -> RopeConfig:
     if ROPE_FACTORS not in file.stored:
         return rope
-    stored = file.stored[ROPE_FACTORS]
-    pairs = (rope.width or head_dim) // 2
-    require(stored.shape == (pairs,), f"{ROPE_FACTORS} has the shape {list(stored.shape)}, not [{pairs}]")
-    factors = stored.read().float()
-    require((factors.isfinite() & (factors > 0)).all(), f"{ROPE_FACTORS} must be positive and finite")
+    factors = _read_factors(file, ROPE_FACTORS, rope, head_dim)
     noted = file.settings("refzoo.rope.llama3.")
     if noted.values:  # Our own files keep the scaling that the factors came from.
         low, high = noted.number("low"), noted.number("high")
@@ -75,6 +83,22 @@ def _with_factors(file: Gguf, rope: RopeConfig, head_dim: int) -> RopeConfig:
         if torch.allclose(rope_factors(named, head_dim), factors, rtol=1e-6, atol=0):
             return named
     return replace(rope, factors=tuple(factors.tolist()))
+
+
+def _read_factors(file: Gguf, name: str, rope: RopeConfig, head_dim: int) -> Tensor:
+    stored = file.stored[name]
+    pairs = (rope.width or head_dim) // 2
+    require(stored.shape == (pairs,), f"{name} has the shape {list(stored.shape)}, not [{pairs}]")
+    factors = stored.read().float()
+    require((factors.isfinite() & (factors > 0)).all(), f"{name} must be positive and finite")
+    return factors
+
+
+def rope_tensors(rope: RopeConfig, head_dim: int) -> dict[str, Tensor]:
+    if rope.longrope:
+        lists = {LONG_FACTORS: rope.longrope.long_factors, SHORT_FACTORS: rope.longrope.short_factors}
+        return {name: torch.tensor(factors, dtype=torch.float32) for name, factors in lists.items()}
+    return {ROPE_FACTORS: rope_factors(rope, head_dim)} if rope.llama3 or rope.factors else {}
 
 
 def rope_factors(rope: RopeConfig, head_dim: int) -> Tensor:
@@ -98,6 +122,13 @@ def rope_keys(rope: RopeConfig, head_dim: int) -> dict[str, Any]:
             "yarn_beta_fast": float(yarn.beta_fast),
             "yarn_beta_slow": float(yarn.beta_slow),
             "yarn_truncate": None if yarn.truncate else False,
+        }
+    if longrope := rope.longrope:
+        require(not (rope.yarn or rope.llama3 or rope.factors), "a GGUF cannot record LongRoPE with another scaling")
+        scaling |= {
+            "type": "longrope",
+            "original_context_length": longrope.original_context,
+            "attn_factor": float(longrope.magnitude),
         }
     keys = {"rope.freq_base": float(rope.base), "rope.dimension_count": rope.width or head_dim}
     return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}

@@ -3,12 +3,14 @@
 import math
 
 from refzoo.models import DecoderConfig
+from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops.errors import require
 
 from ..adapter import Adapter, Factor, pair_up
 from ..checkpoint import BaseName
 from ..containers.sources import Gguf
 from ..families import family_of
+from .expert_tensors import GGUF_STACKS, unstacked
 from .text_gguf import table
 
 EMBEDDING = "token_embd.weight"
@@ -34,7 +36,8 @@ def read(file: Gguf, base: DecoderConfig) -> Adapter:
 
     ups: dict[str, Factor] = {}
     downs: dict[str, Factor] = {}
-    for name, tensor in file.stored.items():
+    stored = unstacked(file.stored, GGUF_STACKS, base.num_experts) if isinstance(base, ExpertsConfig) else file.stored
+    for name, tensor in stored.items():
         weight, _, factor = name.rpartition(".")
         require(factor in ("lora_a", "lora_b"), f"{name} is no LoRA factor, and llama.cpp would not apply it")
         if weight == EMBEDDING:  # Its `lora_a` has a row for each token.

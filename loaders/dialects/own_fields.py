@@ -1,4 +1,4 @@
-"""The fields that a family's config has beyond `DecoderConfig`'s, each under one key of a file."""
+"""The fields that a family's config has beyond those of `models/decoder.py`, each under one key of a file."""
 
 import math
 from collections.abc import Mapping
@@ -6,11 +6,12 @@ from dataclasses import MISSING, fields
 from typing import Any, get_type_hints
 
 from refzoo.models import DecoderConfig
+from refzoo.models.decoder import ExpertsConfig, WindowedConfig
 from refzoo.ops.errors import require
 
 from ..containers.settings import Settings
 
-SHARED = {field.name for field in fields(DecoderConfig)}
+SHARED = {field.name for kind in (WindowedConfig, ExpertsConfig) for field in fields(kind)}
 
 
 def read_own_fields(kind: type[DecoderConfig], settings: Settings, keys: Mapping[str, str]) -> dict[str, Any]:

@@ -4,19 +4,14 @@ from collections.abc import Iterable
 
 from refzoo.ops.errors import RefzooError
 
-SLIDING_WINDOW = "sliding windows are not supported; use a checkpoint with full attention in every layer"
-LONGROPE = "LongRoPE is not supported; use a checkpoint with default, linear, Llama 3 or YaRN scaling"
 CLASSIFIER = "a classifier head, which is not supported; use the language model or a Decision 2.0 model"
 NO_ENCODER = "a model loaded with encoder=False cannot be saved"
-EXPERTS = "mixtures of experts (MoE) are not supported; use a dense model, such as Qwen/Qwen3-0.6B"
 
 
 def refuse_model_type(name: str, families: Iterable[str]) -> RefzooError:
     """`name` is a `model_type` or a `general.architecture`."""
     plain = name.lower().replace("_", "").replace(".", "")
-    if "moe" in plain or plain == "mixtral":
-        reason = EXPERTS
-    elif plain == "cohereasrv2":
+    if plain == "cohereasrv2":
         reason = "Cohere Transcribe 2.0 is another network; use CohereLabs/cohere-transcribe-03-2026"
     elif plain == "cohere-transcribe":
         reason = "this is CrispASR's GGUF dialect; use transcribe.cpp's (handy-computer/cohere-transcribe-03-2026-gguf)"

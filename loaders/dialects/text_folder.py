@@ -11,7 +11,6 @@ from ..containers.settings import Settings
 from ..containers.stored import Stored
 from ..families import FAMILIES, family_of, family_on_hub
 from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
-from .folder_keys import FolderKeys
 from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from .refusals import refuse_model_type
 from .tables import Row
@@ -40,10 +39,11 @@ def read(folder: Folder) -> Checkpoint:
         sampled = generation.values if generation.values.get("do_sample") else {}
         metadata |= {ours: sampled[key] for key, ours in SAMPLING.items() if key in sampled}
 
-    return Checkpoint(folder, config, lambda: backbone_weights(folder.tensors(), family_of(config).folder), metadata)
+    return Checkpoint(folder, config, lambda: backbone_weights(folder.tensors(), config), metadata)
 
 
-def backbone_weights(stored: dict[str, Stored], keys: FolderKeys) -> Weights:
+def backbone_weights(stored: dict[str, Stored], config: DecoderConfig) -> Weights:
+    keys = family_of(config).folder
     used, skipped = set_aside(
         {name: stored[name] for name in stored if not name.endswith(RECOMPUTED)}, keys.skipped_part
     )
@@ -52,7 +52,7 @@ def backbone_weights(stored: dict[str, Stored], keys: FolderKeys) -> Weights:
     def row(name: str) -> Row:
         return Row(prefix + name.removeprefix("model.") if name.startswith("model.") else name)
 
-    return Weights(used, row, skipped)
+    return Weights(keys.taken_apart(used, config), row, skipped)
 
 
 def read_backbone(settings: Settings) -> DecoderConfig:

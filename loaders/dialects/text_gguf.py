@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from refzoo.models import DecoderConfig
+from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops.errors import blame
 
 from ..checkpoint import Checkpoint, Config, Export
-from ..containers.gguf_reader import ROPE_FACTORS
 from ..containers.gguf_writer import Entry, plain_entry
 from ..containers.sources import Gguf
 from ..families import family_in_gguf, family_of
 from ..tokenizers.tokenizer_gguf import tokenizer_metadata
 from .gguf_model import descriptive_metadata, entries, write_model
-from .gguf_rope import rope_factors
+from .gguf_rope import rope_tensors
 from .tables import Table
 
 UNUSED_EPSILON = "attention.layer_norm_epsilon"  # Ollama's converter copies it from a config that has both kinds.
@@ -59,8 +59,9 @@ def write_backbone(
     """Writes a model on the backbone `config`. Where `head_keys` has a key of the backbone's, it wins."""
     rope = config.rope
     keys = {f"{architecture}.{key}": value for key, value in family_of(config).gguf.write(config).items()}
-    if rope.llama3 or rope.factors:
-        tensors = {ROPE_FACTORS: plain_entry(rope_factors(rope, config.head_dim))} | tensors
+    tensors = {name: plain_entry(values) for name, values in rope_tensors(rope, config.head_dim).items()} | tensors
+    if isinstance(config, ExpertsConfig) and config.router_aux_loss_coef != type(config).router_aux_loss_coef:
+        keys["refzoo.router_aux_loss_coef"] = float(config.router_aux_loss_coef)
     if rope.llama3:
         keys |= {f"refzoo.rope.llama3.{key}": value for key, value in vars(rope.llama3).items()}
     keys |= tokenizer_metadata(export.tokenizer, config.vocab_size)

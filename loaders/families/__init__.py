@@ -5,7 +5,7 @@ from typing import Any
 from refzoo.models import DecoderConfig
 from refzoo.ops.errors import require
 
-from . import llama, qwen3, qwen3_5
+from . import llama, mistral, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe
 from .family import Family
 
 __all__ = ["FAMILIES", "Family", "family_in_gguf", "family_of", "family_on_hub", "register"]
@@ -14,8 +14,10 @@ FAMILIES: dict[str, Family[Any]] = {}  # by `model_type`
 
 
 def register(family: Family[Any]) -> None:
+    """A family may have the very `gguf` record of an earlier one, as which its GGUFs are then read."""
     name = family.config.model_type
-    taken = name in FAMILIES or family_in_gguf(family.gguf.architecture)
+    namesake = family_in_gguf(family.gguf.architecture)
+    taken = name in FAMILIES or (namesake and namesake.gguf is not family.gguf)
     require(not taken, f"there is already a family named {name}, or {family.gguf.architecture} in a GGUF")
     FAMILIES[name] = family
 
@@ -36,5 +38,9 @@ def family_in_gguf(architecture: str) -> Family[DecoderConfig] | None:
 
 
 register(qwen3.FAMILY)
+register(qwen3_moe.FAMILY)
 register(qwen3_5.FAMILY)
+register(qwen3_5_moe.FAMILY)
+register(qwen2.FAMILY)
 register(llama.FAMILY)
+register(mistral.FAMILY)

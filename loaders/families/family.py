@@ -22,6 +22,7 @@ TINY_SIZES: dict[str, Any] = {
     "head_dim": 64,
     "max_position_embeddings": 8192,
 }
+TINY_EXPERTS: dict[str, Any] = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 
 
 class DecisionNames(NamedTuple):

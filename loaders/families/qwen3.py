@@ -3,13 +3,15 @@
 from refzoo.models import Qwen3, Qwen3Config
 
 from ..dialects.folder_keys import FolderKeys
+from ..dialects.folder_windows import WindowRules
 from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys
 from .family import TINY_SIZES, DecisionNames, Family
 
+WINDOWS = WindowRules(has_switch=True, counts_full_layers=True)
 FAMILY = Family(
     config=Qwen3Config,
     language_model=Qwen3,
-    folder=FolderKeys(class_prefix="Qwen3", head_dim=128, has_window_switch=True, ignored=("mlp_bias",)),
+    folder=FolderKeys(class_prefix="Qwen3", head_dim=128, windows=WINDOWS, ignored=("mlp_bias",)),
     # There is no default RoPE base, since llama.cpp's 10,000 would give fluent, wrong answers.
     gguf=GgufKeys(architecture="qwen3", applies_biases=False, applies_rope_factors=False),
     block_rows=lambda config: BLOCK_ROWS,

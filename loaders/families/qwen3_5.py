@@ -20,11 +20,11 @@ from ..containers.sources import Gguf
 from ..containers.stored import Stored
 from ..dialects.folder_keys import FolderKeys
 from ..dialects.folder_rope import RopeRules
+from ..dialects.folder_windows import MOST_LAYERS
 from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys, take_apart
 from ..dialects.tables import InTurn, OtherValues, ReorderedColumns, ReorderedRows, Row, Rows, Squeezed
 from .family import TINY_SIZES, DecisionNames, Family
 
-MOST_LAYERS = 2**16  # A count past this is refused before a list of that length is made.
 MTP = "the multi-token prediction block"
 VISION = "the vision tower"
 ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
@@ -65,13 +65,15 @@ class Qwen3_5Folder(FolderKeys):
     def own_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
         # `output_gate_type` names the SiLU in the DeltaNet's gated norm, and not attention's gate.
         settings.expect({"attn_output_gate": True, "output_gate_type": ("swish", "silu", True)})
+        settings.expect({"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []})
         by_interval = _layer_types(settings.size("num_hidden_layers"), settings.size("full_attention_interval", 4))
         layer_types = (OLDER_LAYER_TYPES.get(name, name) for name in settings.texts("layer_types", [*by_interval]))
         return super().own_fields(settings, kind) | {"layer_types": tuple(layer_types)}
 
-    def refuse_other_layers(self, settings: Settings) -> None:
+    def window_fields(self, settings: Settings) -> dict[str, Any]:
         """The config checks its own `layer_types`."""
         settings.expect({"use_sliding_window": False})
+        return {}
 
     def write(self, config: DecoderConfig, head: str) -> dict[str, Any]:
         keys = super().write(config, head)
@@ -87,7 +89,7 @@ class Qwen3_5Gguf(GgufKeys):
         keys.expect({"ssm.v_head_reordered": True})
         for key in [key for key in keys.values if key.startswith(ABOUT_IMAGES)]:
             keys.raw(key)
-        shared = self.shared_fields(file, keys)
+        shared = self.shared_fields(file, keys, kind)
         mtp_blocks = keys.get("nextn_predict_layers", int, 0)
         shared["num_hidden_layers"] -= mtp_blocks
         require(
@@ -98,11 +100,11 @@ class Qwen3_5Gguf(GgufKeys):
         if mtp_blocks and first_skipped:
             is_mtp = any(name.startswith("nextn.") for name in first_skipped)
             require(is_mtp, f"{keys.prefix}nextn_predict_layers counts {prefix}*, which is one of the model's layers")
-        sizes = keys.sizes(LINEAR_SIZES)
+        sizes = keys.sizes({**LINEAR_SIZES, **self.own_keys})
         value_dim, rest = divmod(keys.size("ssm.inner_size"), sizes["linear_num_value_heads"])
         require(value_dim and not rest, f"{keys.prefix}ssm.inner_size is no multiple of ssm.time_step_rank")
         layer_types = self.layer_types(keys, shared["num_hidden_layers"])
-        return Qwen3_5Config(**shared, **sizes, linear_value_head_dim=value_dim, layer_types=layer_types)
+        return kind(**shared, **sizes | {"linear_value_head_dim": value_dim, "layer_types": layer_types})
 
     def layer_types(self, keys: Settings, layers: int) -> tuple[str, ...]:
         by_interval = _layer_types(layers, keys.size("full_attention_interval", 4))
@@ -127,6 +129,9 @@ class Qwen3_5Gguf(GgufKeys):
         mixed = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
         renamed = {re.sub(r"\.ssm_dt$", ".ssm_dt.bias", name): tensor for name, tensor in tensors.items()}
         require(len(renamed) == len(tensors), "a layer has both ssm_dt and ssm_dt.bias")
+        for name, tensor in renamed.items():
+            if ".ffn_gate_inp_shexp." in name and len(tensor.shape) == 1:  # llama.cpp drops a first axis of 1.
+                renamed[name] = replace(tensor, shape=(1, *tensor.shape))
         tensors = take_apart(renamed, "attn_qkv_gate", {"attn_qkv": mixed, "attn_gate": values})
         return take_apart(tensors, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
 
@@ -141,7 +146,7 @@ class Qwen3_5Gguf(GgufKeys):
             cause = "llama.cpp needs linear keys and values of one width"
             warnings.warn(f"{cause}, so only refzoo will load this file", stacklevel=2)
         return {
-            **{key: getattr(config, name) for name, key in LINEAR_SIZES.items()},
+            **{key: getattr(config, name) for name, key in {**LINEAR_SIZES, **self.own_keys}.items()},
             "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
             "full_attention_interval": interval,
             "attention.recurrent_layers": [kind == LINEAR for kind in kinds],

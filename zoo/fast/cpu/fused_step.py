@@ -12,7 +12,7 @@ from refzoo.steps import PREFILL_TOKENS, CachedStep
 
 from ..snapshot import Snapshot
 from .fusion import Fusion, Unfusable
-from .fusions import fuse
+from .fusions import MODELS, fuse, unknown_model
 
 AGREEMENT = 1e-10  # the squared error, relative, that another order of float32 sums can explain
 
@@ -27,10 +27,13 @@ class FusedStep(CachedStep):
         self.give_way = give_way
         self.fusion: Fusion | None = None
         self._snapshot: Snapshot | None = None  # of the model when `fusion` was last made, or found impossible
+        self._is_known = type(module) in MODELS  # No edit makes another class fusable, so it needs no snapshot.
         self._capacity = 0  # The cache's buffers move when it grows.
 
     def extend(self, ids: Tensor, cache: KVCache) -> Tensor:
-        if all_are_watched():
+        if not self._is_known:
+            self.give_way(unknown_model(self.module))
+        elif all_are_watched():
             self.give_way("a hook watches every module")
         elif torch.is_autocast_enabled("cpu"):
             self.give_way("autocast is on")

@@ -134,8 +134,10 @@ class Fusion:
         self.need(2 * pairs <= head_dim, module, "turns more channels than a head has")
         self.program.add(Op.ROTATE, x, self.batch, x.shape[1] // head_dim, head_dim, pairs, cos, sin, wait=wait)
 
-    def attend(self, module: nn.Module, q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
-        """Each row's query over its first `lengths` keys and values, which are [B, S, K, Dh]."""
+    def attend(
+        self, module: nn.Module, q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, window: int | None = None
+    ) -> Tensor:
+        """Each row's query over its first `lengths` keys and values [B, S, K, Dh], or the last `window` of those."""
         attention = self.exact(module, Attention)
         self.exact(attention.probs, nn.Identity)
         batch, _, shared, head_dim = keys.shape
@@ -143,13 +145,18 @@ class Fusion:
         is_plain = keys.is_cpu and keys.dtype == torch.float32 and keys.stride(3) == 1
         fits = batch == self.batch and q.shape[1] % (shared * head_dim) == 0
         self.need(alike and is_plain and fits, attention, "is given keys and values that are not plain float32")
+        is_count = window is None or (type(window) is int and 0 < window < 2**63)
+        self.need(is_count, attention, f"is given a window of {window!r}")
         out = self.buffer("attended", q.shape[1])
         sizes = (self.batch, q.shape[1] // head_dim, shared, head_dim)
-        self.program.add(Op.ATTEND, q, out, *sizes, float(attention.scale), lengths, keys, values, *keys.stride()[:3])
+        strides = keys.stride()[:3]
+        self.program.add(Op.ATTEND, q, out, *sizes, float(attention.scale), lengths, keys, values, *strides, window)
         return out
 
-    def attend_to_cache(self, module: nn.Module, state: LayerState | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Stores k and v in each row's newest slot, and then attends."""
+    def attend_to_cache(
+        self, module: nn.Module, state: LayerState | None, q: Tensor, k: Tensor, v: Tensor, window: int | None = None
+    ) -> Tensor:
+        """Stores k and v in each row's newest slot, and then attends. In a decode loop, positions are slots."""
         if type(state) is not KeysValues:
             raise Unfusable(f"{self._paths[module]} keeps a {type(state).__name__}")
         lengths = self.cache.lengths
@@ -157,4 +164,4 @@ class Fusion:
             _, _, shared, head_dim = held.shape
             self.need(new.shape[1] == shared * head_dim, module, "is given keys or values that do not fit the cache")
             self.program.add(Op.STORE, new, self.batch, shared, head_dim, lengths, held, *held.stride()[:3], wait=wait)
-        return self.attend(module, q, state.keys, state.values, lengths)
+        return self.attend(module, q, state.keys, state.values, lengths, window)

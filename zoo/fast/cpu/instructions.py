@@ -132,7 +132,10 @@ def softmax_rows(scores: Any) -> None:
 
 @compiled
 def attend(operands: int, thread: int, threads: int) -> None:
-    """One query a row and head, over as many slots as the row's length. The strides serve both keys and values."""
+    """One query a row and head, over as many slots as the row's length, or the last `window` of them if that is not 0.
+
+    The strides serve both keys and values.
+    """
     (
         queries_at,
         out_at,
@@ -147,7 +150,8 @@ def attend(operands: int, thread: int, threads: int) -> None:
         row_stride,
         slot_stride,
         head_stride,
-    ) = read_integers(operands, 13)
+        window,
+    ) = read_integers(operands, 14)
     scale = floats(scale_at)[0]
     group = heads // key_heads
     head, last = share(batch * heads, thread, threads)
@@ -156,8 +160,9 @@ def attend(operands: int, thread: int, threads: int) -> None:
         members = min(group - head % group, last - head)
         row = head // heads
         key_head = head % heads // group
-        slots = integers(lengths_at)[row]
-        start = row * row_stride + key_head * head_stride
+        length = integers(lengths_at)[row]
+        slots = min(length, window) if window else length
+        start = row * row_stride + key_head * head_stride + (length - slots) * slot_stride
 
         scores = np.empty((members, slots), np.float32)
         for slot in range(slots):

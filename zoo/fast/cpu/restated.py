@@ -20,11 +20,11 @@ SHARED = {
 }
 DIGESTS = {
     **SHARED,
-    "refzoo.models.decoder": "2b7b17aebbb0b062",
+    "refzoo.models.decoder": "41fb2512c9123ceb",
     "refzoo.models.parts": "0d274ed2c77eb9ec",
     "refzoo.ops.feed_forward": "02b866cdca738094",
     "refzoo.ops.norms": "07dce0f6be8d3cb3",
-    "refzoo.ops.rope": "133c5b94498442bb",
+    "refzoo.ops.rope": "534b5e4b6908fa60",
 }
 
 

@@ -25,10 +25,14 @@ BLOCKS: dict[type[nn.Module], Callable[[Fusion, Any, Stream, LayerState | None],
 MODELS: dict[type[nn.Module], Callable[..., None]] = {}
 
 
+def unknown_model(module: nn.Module) -> str:
+    return f"the model is a {type(module).__name__}, which it does not know"
+
+
 def fuse(module: nn.Module, cache: KVCache, **bound: object) -> Fusion:
     """`bound` is what the module's forward is given besides the ids and the cache."""
     if type(module) not in MODELS:
-        raise Unfusable(f"the model is a {type(module).__name__}, which it does not know")
+        raise Unfusable(unknown_model(module))
     fusion = Fusion(module, cache)
     MODELS[type(module)](fusion, fusion.exact(module, type(module)), **bound)
     return fusion

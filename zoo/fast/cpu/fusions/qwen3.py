@@ -26,11 +26,12 @@ def block(fusion: Fusion, module: Block, stream: Stream, state: LayerState | Non
         k = fusion.rms_norm(attention.k_norm, k, head_dim, "k_normed")
     fusion.rotate(attention.q_rope, q, head_dim, cos, sin, wait=False)
     fusion.rotate(attention.k_rope, k, head_dim, cos, sin)
-    fusion.linear(attention.o_proj, fusion.attend_to_cache(attention.attend, state, q, k, v), residual=x)
+    attended = fusion.attend_to_cache(attention.attend, state, q, k, v, attention.window)
+    fusion.linear(attention.o_proj, attended, residual=x)
     fusion.exact(module.attn_residual, nn.Identity)
     fusion.gated_feed_forward(module.mlp, fusion.rms_norm(module.post_attention_layernorm, x, width), residual=x)
 
 
 BLOCKS[Block] = block
 MODELS[Qwen3] = language_model
-DIGESTS["refzoo.models.qwen3"] = "1141d94490ae363a"
+DIGESTS["refzoo.models.qwen3"] = "e3ea98b23a09bf1b"
