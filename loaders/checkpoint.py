@@ -54,6 +54,7 @@ class Checkpoint:
     adapter: Adapter | None = None
     base: "Checkpoint | None" = None  # under `adapter`
     origin: BaseName | None = None  # of a checkpoint that was opened as a base
+    mend_tokenizer: Callable[[Tokenizer], None] | None = None  # for the file's own, where it may have a known fault
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Opens a container as a checkpoint. An adapter is opened together with its base."""
 
+import re
+import warnings
 from dataclasses import replace
+from pathlib import Path
 
-from refzoo.models import DecoderConfig, TiedConfig
+from refzoo.models import Decision2Config, TiedConfig, backbone_of
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .adapter import Adapter
@@ -13,25 +16,32 @@ from .dialects import decision_gguf, decision_package, lora_gguf, peft_folder
 from .dialects.refusals import refuse_model_type
 from .dialects.tables import Row
 from .families import FAMILIES, family_of
-from .registry import architecture_in, architecture_of
+from .registry import architecture_for, architecture_in, architecture_of
 from .tokenizers import tokenizer, tokenizer_gguf
 from .tokenizers.tokenizer import Tokenizer
 
 GIVE_BASE = "give its base with base= or --base"
+TASKS_IN_NAMES = {"embedding": "embedding", "reranker": "rerank"}
 
 
 def read_checkpoint(
-    container: Gguf | Folder, base: Source | BaseName | None = None, headers_only: bool = False
+    container: Gguf | Folder, base: Source | BaseName | None = None, headers_only: bool = False, task: str | None = None
 ) -> Checkpoint:
-    """`base` stands in for the one that an adapter names. With `headers_only`, that base's weights are not fetched."""
+    """`base` stands in for the one that an adapter names. With `headers_only`, that base's weights are not fetched.
+
+    `task` opens the file for another task than its own.
+    """
     with blame(container):
         named = _named_base(container)
         if named is None:
             require(base is None, "base is for an adapter, and this is a whole model; leave it out")
-            return _read_whole(container)
-        below = _open_base(named, base, headers_only)
+            return _read_whole(container, task)
         if isinstance(container, Folder) and decision_package.is_adapter(container):
-            return _adapted(*decision_package.read_adapter(container, below))
+            require(
+                task is None or architecture_for(task).task == "decision", "this is a decision model; leave out task"
+            )
+            return _adapted(*decision_package.read_adapter(container, _open_base(named, base, headers_only)))
+        below = _open_base(named, base, headers_only, task)
         metadata = {key: value for key, value in below.metadata.items() if key != "name"}
         return _adapted(
             replace(below, container=container, metadata=metadata, base=below), _read_adapter(container, below)
@@ -47,14 +57,28 @@ def _named_base(container: Gguf | Folder) -> BaseName | None:
     return decision_package.base_name(container) if decision_package.is_adapter(container) else None
 
 
-def _read_whole(container: Gguf | Folder) -> Checkpoint:
+def _read_whole(container: Gguf | Folder, task: str | None) -> Checkpoint:
     name = _declared_type(container)
-    architecture = architecture_in(container)
-    if not architecture:
+    own = architecture_in(container)
+    if not own:
         raise refuse_model_type(name, FAMILIES)
-    if isinstance(container, Gguf):
-        return architecture.gguf.read(container)
-    return architecture.folder.read(container)
+    wanted = own if task is None else architecture_for(task)
+    cause = f"this file is for the task {own.task}, and cannot be opened for {wanted.task}"
+    require(wanted is own or own.task in wanted.also_reads, f"{cause}; leave out task")
+    checkpoint = wanted.gguf.read(container) if isinstance(container, Gguf) else wanted.folder.read(container)
+    if task is None and own.task == "text":
+        _warn_if_named_for_a_task(checkpoint)
+    return checkpoint
+
+
+def _warn_if_named_for_a_task(checkpoint: Checkpoint) -> None:
+    """Many published embedders and rerankers were converted as plain language models."""
+    names = f"{Path(str(checkpoint.container)).name} {checkpoint.metadata.get('name', '')}"
+    words = re.findall(r"[a-z]+", names.lower())
+    for word, task in TASKS_IN_NAMES.items():
+        if word in words:
+            cause = f"{checkpoint.container} has {word} in its name, but is stored as a language model"
+            warnings.warn(f'{cause}; give task="{task}" or --task {task} to use it as its name says', stacklevel=2)
 
 
 def _declared_type(container: Gguf | Folder) -> str:
@@ -67,7 +91,9 @@ def _declared_type(container: Gguf | Folder) -> str:
         return settings.get("model_type", str, "")
 
 
-def _open_base(named: BaseName, given: Source | BaseName | None, headers_only: bool) -> Checkpoint:
+def _open_base(
+    named: BaseName, given: Source | BaseName | None, headers_only: bool, task: str | None = None
+) -> Checkpoint:
     chosen = named if given is None else given
     source, revision = chosen if isinstance(chosen, BaseName) else (chosen, None)
     require(source, f"this is an adapter that names no base; {GIVE_BASE}")
@@ -75,18 +101,19 @@ def _open_base(named: BaseName, given: Source | BaseName | None, headers_only: b
         opened = resolve_source(source, headers_only, revision=revision)
         with blame(opened.container):
             require(_named_base(opened.container) is None, "this is an adapter too")
-            return replace(_read_whole(opened.container), origin=BaseName(opened.source, opened.revision))
+            return replace(_read_whole(opened.container, task), origin=BaseName(opened.source, opened.revision))
     except RefzooError as error:
         raise RefzooError(f"this is an adapter, and its base cannot be opened ({error}); {GIVE_BASE}") from None
 
 
 def _read_adapter(container: Gguf | Folder, base: Checkpoint) -> Adapter:
     config = base.config
+    backbone = None if isinstance(config, Decision2Config) else backbone_of(config)
     if isinstance(container, Folder):
-        return peft_folder.read(container, family_of(config).folder if isinstance(config, DecoderConfig) else None)
-    if not isinstance(config, DecoderConfig):
+        return peft_folder.read(container, family_of(backbone).folder if backbone else None)
+    if backbone is None:
         raise RefzooError(f"a LoRA GGUF is for a language model, and its base is a {config.model_type}")
-    return lora_gguf.read(container, config)
+    return lora_gguf.read(container, backbone)
 
 
 def _adapted(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:

@@ -2,28 +2,47 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, get_args
 
 from refzoo.models import (
     CausalLM,
+    Classifier,
+    ClassifierConfig,
     CohereAsr,
     CohereAsrConfig,
     ConformerConfig,
     Decision2,
     Decision2Config,
     DecoderConfig,
+    Embedder,
+    EmbedderConfig,
     ModelConfig,
     ModelModule,
+    Reranker,
+    RerankerConfig,
 )
 from refzoo.ops.errors import RefzooError
 
 from .checkpoint import Config, Dialect
 from .containers.folders import Folder
 from .containers.sources import Gguf
-from .dialects import cohere_folder, cohere_gguf, decision_gguf, decision_package, text_folder, text_gguf
+from .dialects import (
+    classifier_folder,
+    classifier_gguf,
+    cohere_folder,
+    cohere_gguf,
+    decision_gguf,
+    decision_package,
+    embedder_folder,
+    embedder_gguf,
+    reranker_folder,
+    reranker_gguf,
+    text_folder,
+    text_gguf,
+)
 from .families import FAMILIES, family_of
 
-Task = Literal["text", "decision", "speech"]
+Task = Literal["text", "decision", "embedding", "rerank", "classification", "speech"]
 
 
 class Tie(NamedTuple):
@@ -41,6 +60,8 @@ class Architecture(Generic[Config]):
     build: Callable[[Config], ModelModule]
     folder: Dialect[Folder, Config]
     gguf: Dialect[Gguf, Config]
+    lost_in_gguf: Callable[[Config], list[str]] = lambda config: []  # what no GGUF can say of such a model
+    also_reads: tuple[Task, ...] = ()  # the tasks whose files can be opened for this one, if the user says so
     tie: Tie | None = None
     quantiser: str = "llama-quantize {source} {target} {kind}"  # the command for the types that refzoo does not write
 
@@ -49,16 +70,50 @@ def _language_model(config: DecoderConfig) -> CausalLM:
     return family_of(config).language_model(config)
 
 
-# The first dialect that recognises a file reads it. The publisher's Decision GGUF has its backbone's name, so
-# that head stands first.
+# The first dialect that recognises a file reads it. A head's file has its backbone's name, so the heads stand first.
 ARCHITECTURES: tuple[Architecture[Any], ...] = (
-    Architecture(task="decision", config=Decision2Config, build=Decision2, folder=decision_package, gguf=decision_gguf),
+    Architecture(
+        task="decision",
+        config=Decision2Config,
+        build=Decision2,
+        folder=decision_package,
+        gguf=decision_gguf,
+        lost_in_gguf=lambda config: text_gguf.lost_maths(config.backbone),
+    ),
+    Architecture(
+        task="rerank",
+        config=RerankerConfig,
+        build=Reranker,
+        folder=reranker_folder,
+        gguf=reranker_gguf,
+        lost_in_gguf=reranker_gguf.lost_maths,
+        also_reads=("text", "classification"),
+    ),
+    Architecture(
+        task="classification",
+        config=ClassifierConfig,
+        build=Classifier,
+        folder=classifier_folder,
+        gguf=classifier_gguf,
+        lost_in_gguf=classifier_gguf.lost_maths,
+    ),
+    Architecture(
+        task="embedding",
+        config=EmbedderConfig,
+        build=Embedder,
+        folder=embedder_folder,
+        gguf=embedder_gguf,
+        lost_in_gguf=embedder_gguf.lost_maths,
+        also_reads=("text",),
+    ),
     Architecture(
         task="text",
         config=DecoderConfig,
         build=_language_model,
         folder=text_folder,
         gguf=text_gguf,
+        lost_in_gguf=text_gguf.lost_maths,
+        also_reads=("embedding", "rerank"),
         tie=Tie("lm_head.weight", "model.embed_tokens.weight"),
     ),
     Architecture(
@@ -71,7 +126,18 @@ ARCHITECTURES: tuple[Architecture[Any], ...] = (
         quantiser="transcribe-quantize {source} {target} --quant {kind}  (llama-quantize does not know this model)",
     ),
 )
+TASK_ALIASES = {
+    **dict.fromkeys(("embed", "embedder", "embeddings"), "embedding"),
+    **dict.fromkeys(("reranker", "reranking"), "rerank"),
+    **dict.fromkeys(("classify", "classifier"), "classification"),
+}
 TINY_ALIASES = {
+    **dict.fromkeys(("embedding", "qwen3_embedding"), "embedder"),
+    **dict.fromkeys(("rerank", "qwen3_reranker"), "reranker"),
+    **dict.fromkeys(("classification", "qwen3_classifier"), "classifier"),
+    **dict.fromkeys(("qwen3.5_moe", "qwen35moe", "qwen3_5_moe_text"), "qwen3_5_moe"),
+    "qwen3moe": "qwen3_moe",
+    "qwen2.5": "qwen2",
     "decision": "decision2",
     "decision_2.0": "decision2",
     "qwen3.5": "qwen3_5",
@@ -96,8 +162,15 @@ def tiny_configs() -> dict[str, ModelConfig]:
         max_position_embeddings=256,
         encoder=encoder,
     )
-    decision = Decision2Config(backbone=FAMILIES["qwen3"].tiny, head_dim=96, score_bias={3: (0.25, -0.5, 0.25)})
-    configs = [*(family.tiny for family in FAMILIES.values()), decision, speech]
+    backbone = FAMILIES["qwen3"].tiny
+    configs: list[ModelConfig] = [
+        *(family.tiny for family in FAMILIES.values()),
+        Decision2Config(backbone=backbone, head_dim=96, score_bias={3: (0.25, -0.5, 0.25)}),
+        EmbedderConfig(backbone=backbone),
+        RerankerConfig(backbone=backbone),
+        ClassifierConfig(backbone=backbone, labels=("negative", "neutral", "positive")),
+        speech,
+    ]
     return {config.model_type: config for config in configs}
 
 
@@ -106,6 +179,14 @@ def architecture_of(config: ModelConfig) -> Architecture[ModelConfig]:
         if isinstance(config, architecture.config):
             return architecture
     raise RefzooError(f"a {type(config).__name__} is not the config of a model that refzoo knows")
+
+
+def architecture_for(task: str) -> Architecture[ModelConfig]:
+    spelt = str(task).lower()
+    for architecture in ARCHITECTURES:
+        if architecture.task == TASK_ALIASES.get(spelt, spelt):
+            return architecture
+    raise RefzooError(f"the task must be one of {', '.join(get_args(Task))}, not {task!r}")
 
 
 def architecture_named(model_type: str) -> Architecture[ModelConfig] | None:

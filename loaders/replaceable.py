@@ -11,6 +11,7 @@ from .containers.folders import Folder
 from .containers.gguf_reader import read_gguf
 from .containers.json_files import read_json
 from .containers.settings import Settings
+from .dialects.sentence_modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
 from .registry import Task, architecture_named
 from .tokenizers.tokenizer import Tokenizer, read_tokenizer
 
@@ -26,11 +27,16 @@ TOKENIZER_FILES = (
     "tokenizer.model",
     "tokenizer_config.json",
 )
-SHARED_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+# These make a language model's folder an embedder's or a reranker's.
+SENTENCE_FILES = (MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS, "1_Pooling/config.json", "1_LogitScore/config.json")
+SHARED_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *SENTENCE_FILES)
 WEIGHT_FILES = ("model.safetensors", INDEX)
 # The further files that a checkpoint of each task takes for its own, when refzoo has written it.
 TASK_FILES: dict[Task, tuple[str, ...]] = {
     "text": WEIGHT_FILES,
+    "embedding": WEIGHT_FILES,
+    "rerank": WEIGHT_FILES,
+    "classification": WEIGHT_FILES,
     "speech": (*WEIGHT_FILES, "preprocessor_config.json", "processor_config.json"),
     "decision": (
         "backbone/config.json",

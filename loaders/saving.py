@@ -14,7 +14,7 @@ import gguf
 import torch
 from torch import Tensor, nn
 
-from refzoo.models import ModelModule, TiedConfig
+from refzoo.models import ModelConfig, ModelModule, TiedConfig
 from refzoo.ops.errors import RefzooError, blame, require
 from refzoo.ops.watching import is_watched
 
@@ -51,18 +51,22 @@ def is_gguf(path: Path) -> bool:
 
 
 def check_target(
-    target: Source, quant: str | None, task: Task, tokenizer: Tokenizer | None = None
+    target: Source, quant: str | None, config: ModelConfig, tokenizer: Tokenizer | None = None
 ) -> tuple[Path, str | None]:
     """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
     require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
     path = user_path(os.fsdecode(target))
     kind = None if quant is None else _kind(quant)
+    architecture = architecture_of(config)
+    task = architecture.task
     with blame(path):
         is_weights = path.suffix.lower() == ".safetensors"
         require(not is_weights, "weights alone are not a checkpoint; give a folder or a .gguf name")
         if is_gguf(path):
             _require_writable(file_destination(path).parent)
             require_model_file(path)
+            lost = architecture.lost_in_gguf(config)
+            require(not lost, f"a GGUF would lose {', and '.join(lost)}; save a folder instead")
             if kind is not None:
                 require(kind in FLOAT_KINDS + BLOCK_KINDS, _other_tool(path, kind, task))
         else:
@@ -125,7 +129,7 @@ def save(
         return values + additions[name]() if additions and name in additions else values
 
     architecture = architecture_of(model.config)
-    path, kind = check_target(target, quant, architecture.task, tokenizer)
+    path, kind = check_target(target, quant, model.config, tokenizer)
     with blame(path):
         shapes = _checked_shapes(model)
         config = plain_tree(model.config)

@@ -1,8 +1,8 @@
 """Decision 2.0: a text backbone, and a head that gives one logit to each option of a question."""
 
 import math
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from refzoo.ops import KVCache, LayerNorm
 from refzoo.ops.errors import require
 
-from .decoder import Decoder, DecoderConfig
+from .decoder import Decoder
+from .heads import HeadConfig
 from .parts import Float32Part
 
 QUESTION_TYPES = ("choice", "noul", "score")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decision2Config:
-    backbone: DecoderConfig
+class Decision2Config(HeadConfig):
     head_dim: int = 256  # the head's width; attention has a head_dim of its own, in `backbone`
     layer_norm_eps: float = 1e-5
     max_input_tokens: int = 8192
@@ -32,6 +32,9 @@ class Decision2Config:
     def __post_init__(self) -> None:
         for levels, offsets in self.score_bias.items():
             require(len(offsets) == levels, f"the score bias for {levels} levels has {len(offsets)} offsets")
+
+    def with_context(self, tokens: int) -> Self:
+        return replace(self, backbone=self.backbone.with_context(tokens), max_input_tokens=tokens)
 
 
 class DecisionHead(Float32Part):

@@ -15,6 +15,7 @@ from .feed_forward import FeedForward, GatedFeedForward
 from .log_mel import LogMel
 from .norms import LayerNorm, OffsetRMSNorm, RMSNorm
 from .placement import Placement, attend_placed
+from .pooling import Pool, UnitLength
 from .rope import Llama3Scaling, LongRope, Rope, RopeConfig, Rotate, Yarn
 from .states import KeysValues, LayerState, Mixer
 
@@ -36,10 +37,12 @@ __all__ = [
     "Mixer",
     "OffsetRMSNorm",
     "Placement",
+    "Pool",
     "RMSNorm",
     "Rope",
     "RopeConfig",
     "Rotate",
+    "UnitLength",
     "Yarn",
     "attend_placed",
     "causal_mask",

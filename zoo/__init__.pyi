@@ -3,9 +3,12 @@
 from . import models as models
 from . import ops as ops
 from . import plots as plots
+from .classifying.classifying import ClassifierModel as ClassifierModel
+from .classifying.reranking import RerankModel as RerankModel
 from .decision.answering import DecisionModel as DecisionModel
 from .decoding import Sampling as Sampling
 from .decoding import generate_tokens as generate_tokens
+from .embedding.embedding import EmbeddingModel as EmbeddingModel
 from .goldens.comparison import assert_matches as assert_matches
 from .goldens.comparison import compare as compare
 from .goldens.exports import export_golden as export_golden

@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
-from refzoo.loaders.checkpoint import BaseName
+from refzoo.loaders.checkpoint import BaseName, Checkpoint
 from refzoo.loaders.containers.sources import Source, open_source, resolve_source
 from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
@@ -16,13 +17,18 @@ from refzoo.loaders.memory import require_memory
 from refzoo.loaders.opening import open_tokenizer, read_checkpoint, read_tokenizer
 from refzoo.loaders.other_keys import read_other_keys
 from refzoo.loaders.progress import progress
-from refzoo.loaders.registry import Task, architecture_of
+from refzoo.loaders.registry import Task, architecture_for, architecture_of
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
-from refzoo.models import ModelConfig, ModelModule
+from refzoo.loaders.wrappers import unwrapped
+from refzoo.models import CausalLM, CohereAsrConfig, ModelConfig, ModelModule, Pooled, backbone_of
 from refzoo.ops.errors import RefzooError, blame, require
 
+from .arguments import require_count
+from .classifying.classifying import ClassifierModel
+from .classifying.reranking import RerankModel
 from .decision.answering import DecisionModel
+from .embedding.embedding import EmbeddingModel
 from .extras import require_extra
 from .fast.cpu.dense import speed_up_rows
 from .fast.packed import pack, packed_bytes
@@ -31,10 +37,13 @@ from .speech.transcribing import SpeechModel
 from .text.language import LanguageModel
 
 Device = torch.device | str
-LoadedModel = LanguageModel | DecisionModel | SpeechModel
+LoadedModel = LanguageModel | DecisionModel | EmbeddingModel | RerankModel | ClassifierModel | SpeechModel
 WRAPPERS: dict[Task, type[LoadedModel]] = {
     LanguageModel.task: LanguageModel,
     DecisionModel.task: DecisionModel,
+    EmbeddingModel.task: EmbeddingModel,
+    RerankModel.task: RerankModel,
+    ClassifierModel.task: ClassifierModel,
     SpeechModel.task: SpeechModel,
 }
 
@@ -47,6 +56,8 @@ class SharedLoadOptions(TypedDict, total=False):
     packed: bool
     fused: bool | None
     tokenizer: Source | Tokenizer | None
+    context: int | None
+    task: str | None
 
 
 class LoadOptions(SharedLoadOptions, total=False):
@@ -68,14 +79,17 @@ def load(
     fused: bool | None = None,
     revision: str | None = None,
     base: Source | BaseName | None = None,
+    context: int | None = None,
+    task: str | None = None,
 ) -> LoadedModel:
-    """Opens a GGUF, a folder or a hub id as a `LanguageModel`, a `DecisionModel` or a `SpeechModel`.
+    """Opens a GGUF, a folder or a hub id in the wrapper of its task, such as a `LanguageModel`.
 
     With `packed`, quantised and 16-bit matrices stay as they are stored. `fused` decodes in compiled code, on the
     CPU in float32, and by default comes with `packed`. `cuda_graph` decodes with a static cache and a CUDA graph.
     `tokenizer` replaces the checkpoint's own. With `encoder=False`, a speech model is its decoder alone.
     `revision` is a commit, a branch or a tag on the hub. Where the source is an adapter, `base` stands in for the
-    model that it names.
+    model that it names. `context` is the longest sequence; with LongRoPE it chooses the factors. `task` is
+    "embedding" or "rerank" for a file that does not say so itself, or "text" for the language model in one that does.
     """
     device = parse_device(device)
     dtype = parse_dtype(dtype)
@@ -87,14 +101,14 @@ def load(
         require_fusable(device, dtype)
 
     container, where, commit = resolve_source(source, revision=revision)
-    checkpoint = read_checkpoint(container, base)
+    checkpoint = _with_context(read_checkpoint(container, base, task=task), context)
     name = str(container)
     wrapper = WRAPPERS[architecture_of(checkpoint.config).task]
     if fused and not wrapper.decodes:
         warnings.warn(f"{name}: a {wrapper.task} model takes no decode step, so fused changes nothing", stacklevel=2)
     with blame(name):
         if not isinstance(tokenizer, Tokenizer):
-            tokenizer = read_tokenizer(container, checkpoint.base) if tokenizer is None else load_tokenizer(tokenizer)
+            tokenizer = _own_tokenizer(checkpoint) if tokenizer is None else load_tokenizer(tokenizer)
         planned = plan(checkpoint, narrow=None if encoder else wrapper._without_encoder)
         metadata = checkpoint.metadata
         adapter = checkpoint.adapter
@@ -115,6 +129,53 @@ def load(
     model.cuda_graph = cuda_graph
     model.fused = packed and can_fuse(device, dtype) if fused is None else fused
     return model
+
+
+def _with_context(checkpoint: Checkpoint, context: int | None) -> Checkpoint:
+    if context is None:
+        return checkpoint
+    config = checkpoint.config
+    with blame(checkpoint.container):
+        if isinstance(config, CohereAsrConfig):
+            raise RefzooError("context is for models that read text; leave it out")
+        return replace(checkpoint, config=config.with_context(require_count("context", context)))
+
+
+def _own_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    tokenizer = read_tokenizer(checkpoint.container, checkpoint.base)
+    if checkpoint.mend_tokenizer:
+        checkpoint.mend_tokenizer(tokenizer)
+    return tokenizer
+
+
+def chosen_context(config: ModelConfig) -> int | None:
+    """The `context` that a model was loaded with."""
+    backbone = backbone_of(config)
+    return backbone.chosen_context if backbone else None
+
+
+def language_model_under(model: AnyModel) -> LanguageModel:
+    """The model's source as a language model, on the very backbone of `model`. Only the head is read again."""
+    require(model.source, f"{model.name} was made in memory, and so has no language head")
+    pooled = unwrapped(model.module)
+    assert isinstance(pooled, Pooled)
+    container = open_source(model.source, revision=model.revision)
+    checkpoint = read_checkpoint(container, model.base, task=LanguageModel.task)
+    with blame(container):
+        planned = plan(_with_context(checkpoint, chosen_context(model.config)))
+        module = planned.module
+        assert isinstance(module, CausalLM)
+        module.model = pooled.model
+        if module.config.tie_word_embeddings and not model.packed:
+            module.lm_head.weight = pooled.model.embed_tokens.weight
+        _materialise(planned, model.device, model.dtype, model.packed)
+    language = LanguageModel(module, model.tokenizer, model.metadata, model.source)
+    language.stored = planned.merged()
+    language.revision = model.revision
+    language.adapter = model.adapter
+    language.base = model.base
+    language.fused = model.fused
+    return language
 
 
 def wrap(module: ModelModule, tokenizer: Tokenizer, metadata: dict[str, Any], source: str = "") -> LoadedModel:
@@ -148,6 +209,8 @@ def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyMod
         "tokenizer": options.get("tokenizer") is None,
         "revision": options.get("revision") in (None, model.revision),
         "base": options.get("base") is None,
+        "context": options.get("context") in (None, chosen_context(model.config)),
+        "task": architecture_for(options.get("task") or model.task).task == model.task,
     }
     for name, is_so in agrees.items():
         require(is_so, f"the model is already loaded; give its {name} to refzoo.load")
@@ -162,6 +225,7 @@ def load_state_dict(
     *,
     revision: str | None = None,
     base: Source | None = None,
+    task: str | None = None,
 ) -> dict[str, Tensor]:
     """The weights, dequantised, under the module's names and in its layout.
 
@@ -173,7 +237,9 @@ def load_state_dict(
     require(names in ("module", "file"), f"names must be 'module' or 'file', not {names!r}")
     with blame(container):
         if names == "module":
-            return dict(_materialise(plan(read_checkpoint(container, base)), device, dtype, packed=False).state_dict())
+            planned = plan(read_checkpoint(container, base, task=task))
+            return dict(_materialise(planned, device, dtype, packed=False).state_dict())
+        require(task is None, "with names='file' the tensors are the same for every task; leave out task")
         require(base is None, "with names='file' an adapter gives its own tensors alone; leave out base")
         stored = container.tensors()
         require_readable(stored.values())
@@ -187,9 +253,17 @@ def load_state_dict(
         return tensors
 
 
-def load_config(source: Source, *, revision: str | None = None, base: Source | BaseName | None = None) -> ModelConfig:
+def load_config(
+    source: Source,
+    *,
+    revision: str | None = None,
+    base: Source | BaseName | None = None,
+    context: int | None = None,
+    task: str | None = None,
+) -> ModelConfig:
     """The config of `refzoo.models` that builds this checkpoint's module."""
-    return read_checkpoint(open_source(source, headers_only=True, revision=revision), base, headers_only=True).config
+    container = open_source(source, headers_only=True, revision=revision)
+    return _with_context(read_checkpoint(container, base, headers_only=True, task=task), context).config
 
 
 def load_tokenizer(source: Source, *, revision: str | None = None, base: Source | None = None) -> Tokenizer:

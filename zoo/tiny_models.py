@@ -11,21 +11,22 @@ from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.families import FAMILIES
 from refzoo.loaders.registry import TINY_ALIASES, Task, architecture_of, tiny_configs
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
-from refzoo.models import Decision2Config, DecoderConfig, ModelConfig
+from refzoo.models import DecoderConfig, HeadConfig, ModelConfig, Reranker
+from refzoo.models.reranker import ANSWERS
 from refzoo.ops.errors import RefzooError, require
 
 from .arguments import require_count
-from .decision.answering import DecisionModel
 from .loading import LoadedModel, wrap
 from .speech.tiny_tokenizer import tiny_speech_tokenizer
-from .speech.transcribing import SpeechModel
-from .text.language import LanguageModel
-from .text.tiny_tokenizer import tiny_text_tokenizer
+from .text.tiny_tokenizer import tiny_embedding_tokenizer, tiny_rerank_tokenizer, tiny_text_tokenizer
 
 TOKENIZERS: dict[Task, Callable[[], Tokenizer]] = {
-    LanguageModel.task: tiny_text_tokenizer,
-    DecisionModel.task: tiny_text_tokenizer,
-    SpeechModel.task: tiny_speech_tokenizer,
+    "text": tiny_text_tokenizer,
+    "decision": tiny_text_tokenizer,
+    "embedding": tiny_embedding_tokenizer,
+    "rerank": tiny_rerank_tokenizer,
+    "classification": tiny_text_tokenizer,
+    "speech": tiny_speech_tokenizer,
 }
 SCALES = ("weight", "running_var")  # PyTorch's names for the vectors of a norm that must stay positive
 
@@ -35,16 +36,16 @@ def tiny(
 ) -> Path:
     """Writes a random model of any `model_type` that refzoo runs, as a GGUF or a folder.
 
-    `backbone` is the type of the text model under a decision head, by default qwen3.
+    `backbone` is the type of the text model under a head, by default qwen3.
     """
     if backbone is None:
         return tiny_model(architecture, seed).save(out, quant)
-    has_head = isinstance(_tiny_config(architecture), Decision2Config)
-    require(has_head, f"backbone is for decision2, not for {architecture!r}; leave it out")
+    has_head = isinstance(_tiny_config(architecture), HeadConfig)
+    require(has_head, f"backbone is for a head such as decision2, not for {architecture!r}; leave it out")
     below = _tiny_config(backbone)
     if not isinstance(below, DecoderConfig):
         raise RefzooError(f"the backbone {backbone!r} is not one of {', '.join(FAMILIES)}")
-    headless = replace(below, tie_word_embeddings=True)  # There is no output matrix under a decision head.
+    headless = replace(below, tie_word_embeddings=True)  # There is no output matrix under a head.
     return tiny_model(architecture, seed, backbone=headless).save(out, quant)
 
 
@@ -56,7 +57,11 @@ def tiny_model(architecture: str, seed: int = 0, **changes: object) -> LoadedMod
     with torch.random.fork_rng(devices=[]):
         module = kind.build(config).eval()
     randomise(module, seed)
-    return wrap(module, TOKENIZERS[kind.task](), {"name": f"tiny-{config.model_type}"})
+    tokenizer = TOKENIZERS[kind.task]()
+    if isinstance(module, Reranker):  # As in a published one, the head is two rows of the tied embedding.
+        rows = module.model.embed_tokens.weight[[tokenizer.token_id(answer) for answer in ANSWERS]]
+        module.score.load_state_dict({"weight": rows})
+    return wrap(module, tokenizer, {"name": f"tiny-{config.model_type}"})
 
 
 def _tiny_config(architecture: str) -> ModelConfig:

@@ -91,6 +91,25 @@ class Stored:
         return torch.equal(self.read(), other.read())
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChosenRows(Stored):
+    """Some rows of a stored matrix, as a matrix of their own."""
+
+    whole: Stored
+    rows: tuple[int, ...]
+
+    @classmethod
+    def of(cls, whole: Stored, rows: tuple[int, ...]) -> "ChosenRows":
+        count = whole.shape[0] if len(whole.shape) == 2 else 0
+        for row in rows:
+            require(0 <= row < count, f"{whole.name} is {list(whole.shape)}, and so has no row {row}")
+        chosen = cls(**vars(whole), whole=whole, rows=rows)
+        return replace(chosen, shape=(len(rows), whole.shape[1]), nbytes=whole.nbytes // count * len(rows))
+
+    def raw(self, start: int = 0, stop: int | None = None) -> Tensor:
+        return torch.cat([self.whole.raw(row, row + 1) for row in self.rows[start:stop]])
+
+
 def require_readable(tensors: Iterable[Stored]) -> None:
     """Refuses the tensors whose types refzoo cannot read, and names every one of them."""
     unreadable: dict[tuple[Path, str], list[str]] = {}

@@ -13,7 +13,7 @@ from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import RefzooError, require
 
 from ..adapter import Adapter
-from ..checkpoint import BaseName, Checkpoint, Export, Weights, set_aside
+from ..checkpoint import BaseName, Checkpoint, Export, Weights
 from ..containers.folders import Folder
 from ..containers.json_files import write_json
 from ..containers.settings import Settings
@@ -21,6 +21,7 @@ from ..families import family_of
 from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
 from . import peft_folder
 from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
+from .pooled import without_language_head
 from .tables import Row
 from .text_folder import read_backbone
 
@@ -87,15 +88,13 @@ def read_adapter(folder: Folder, base: Checkpoint) -> tuple[Checkpoint, Adapter]
     adapter = peft_folder.read(folder, family_of(backbone).folder, adapter_config, adapter_files)
 
     def weights() -> Weights:
-        below = base.weights()
-        language_head = below.row("lm_head.weight").name
-        used, skipped = set_aside(below.tensors, {language_head: "the base's language head"}.get)
+        below = without_language_head(base.weights(), "the base's language head")
         head = {f"head.{name}": tensor for name, tensor in folder.tensors([head_file]).items()}
 
         def row(name: str) -> Row:
             return Row(name) if name.startswith("head.") else below.row(name)
 
-        return Weights(used | head, row, {**below.skipped, **skipped})
+        return Weights(below.tensors | head, row, below.skipped)
 
     return Checkpoint(folder, config, weights, metadata, base=base), adapter
 

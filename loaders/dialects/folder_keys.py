@@ -16,7 +16,6 @@ from .expert_tensors import FOLDER_STACKS, unstacked
 from .folder_rope import RopeRules, read_rope, rope_keys
 from .folder_windows import WindowRules, read_window, refuse_window, window_keys
 from .own_fields import read_own_fields
-from .refusals import CLASSIFIER
 
 SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 # These fields of our configs have other keys in a file, or none.
@@ -94,7 +93,8 @@ class FolderKeys:
 
     def refuse_other_heads(self, settings: Settings) -> None:
         for name in settings.texts("architectures", []):
-            require(not name.endswith(("Classification", "QuestionAnswering")), f"{name} has {CLASSIFIER}")
+            labels_tokens = name.endswith(("ForTokenClassification", "ForQuestionAnswering"))
+            require(not labels_tokens, f"{name} labels each token, and refzoo's classifier labels a whole text")
 
     def window_fields(self, settings: Settings) -> dict[str, Any]:
         if self.windows is None:

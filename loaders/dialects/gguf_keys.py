@@ -19,7 +19,6 @@ from ..containers.stored import Stored
 from .expert_tensors import GGUF_STACKS, unstacked
 from .gguf_rope import has_own_ramp, read_rope, rope_keys
 from .own_fields import own_field_keys, read_own_fields
-from .refusals import CLASSIFIER
 from .tables import Table
 
 SIZES = {
@@ -60,6 +59,7 @@ class GgufKeys:
     applies_rope_factors: bool = True
     turns_parts: bool = False  # whether it applies a rotated width below the head size
     needs_even_heads: bool = False  # whether it takes a head's size to be the width over the heads
+    ranks: bool = False  # whether its rank pooling is the softmax of `cls.output` at the last token
 
     def read(self, file: Gguf, keys: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
         return kind(**self.shared_fields(file, keys, kind), **self.own_fields(keys, kind))
@@ -72,7 +72,6 @@ class GgufKeys:
         if keys.raw("attention.sliding_window", 0) != 0:
             cause = f"{keys.prefix}attention.sliding_window is ignored, as in llama.cpp"
             warnings.warn(f"{file}: {cause}; for a window, load the model's folder", stacklevel=2)
-        require(not any(name.startswith("cls.") for name in stored), f"the tensors cls.* are {CLASSIFIER}")
         sizes = keys.sizes(SIZES)
         heads = sizes["num_attention_heads"]
         even_share = sizes["hidden_size"] // heads
@@ -157,6 +156,7 @@ def _feed_forward_fields(file: Gguf, keys: Settings, kind: type[DecoderConfig]) 
     if not issubclass(kind, ExpertsConfig):
         keys.expect({"expert_count": 0, "expert_used_count": 0})
         return {"intermediate_size": keys.size("feed_forward_length")}
+    keys.expect({"expert_weights_scale": (0, 1), "expert_weights_norm": True})  # A scale of 0 stands for none.
     used = keys.size("expert_used_count")
     dense_width = keys.raw("feed_forward_length", 0) and keys.size("feed_forward_length")  # No layer needs it.
     inner = keys.size("expert_feed_forward_length", dense_width // used or None)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from refzoo.ops.errors import RefzooError
 
-CLASSIFIER = "a classifier head, which is not supported; use the language model or a Decision 2.0 model"
 NO_ENCODER = "a model loaded with encoder=False cannot be saved"
 
 
@@ -16,6 +15,6 @@ def refuse_model_type(name: str, families: Iterable[str]) -> RefzooError:
     elif plain == "cohere-transcribe":
         reason = "this is CrispASR's GGUF dialect; use transcribe.cpp's (handy-computer/cohere-transcribe-03-2026-gguf)"
     else:
-        supported = f"refzoo runs {', '.join(families)}, Decision 2.0 on those backbones, and Cohere Transcribe"
+        supported = f"refzoo runs {', '.join(families)}, its heads on those backbones, and Cohere Transcribe"
         reason = f"{supported}. `inspect` and load_state_dict(…, names='file') read any file"
     return RefzooError(f"the architecture {name or '(none given)'} is not supported: {reason}")

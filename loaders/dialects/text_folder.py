@@ -1,10 +1,11 @@
 """A language model as transformers saves it. The tensor names are ours."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from refzoo.models import DecoderConfig
 
-from ..checkpoint import Checkpoint, Export, Weights, set_aside
+from ..checkpoint import Checkpoint, Config, Export, Weights, set_aside
 from ..containers.folders import Folder
 from ..containers.json_files import write_json
 from ..containers.settings import Settings
@@ -64,12 +65,25 @@ def read_backbone(settings: Settings) -> DecoderConfig:
 
 
 def write(export: Export[DecoderConfig], root: Path) -> None:
+    write_backbone(export, root, export.config)
+
+
+def write_backbone(
+    export: Export[Config],
+    root: Path,
+    config: DecoderConfig,
+    head: str = "ForCausalLM",
+    head_keys: Mapping[str, object] | None = None,
+    file_name: Callable[[str], str] = str,
+) -> None:
+    """Writes a model on the backbone `config`. `head` is the end of transformers' class name."""
+    dialect = family_of(config).folder
     ids = token_id_settings(export.tokenizer)
-    keys = family_of(export.config).folder.write(export.config, "ForCausalLM")
-    write_json(root / "config.json", keys | ids | {"dtype": stored_dtype(export)} | own_section(export))
+    keys = dialect.write(config, head) | ids | dict(head_keys or {})
+    write_json(root / "config.json", keys | {"dtype": stored_dtype(export)} | own_section(export))
     sampling = {key: export.metadata[ours] for key, ours in SAMPLING.items() if ours in export.metadata}
     if sampling:
         sampling["do_sample"] = True
     write_json(root / "generation_config.json", ids | sampling)
-    write_weights(export, root / "model.safetensors", export.shapes, str, family_of(export.config).folder.kept_wide)
+    write_weights(export, root / "model.safetensors", export.shapes, file_name, dialect.kept_wide)
     write_tokenizer(export.tokenizer, root)

@@ -15,13 +15,21 @@ from ..families import family_in_gguf, family_of
 from ..tokenizers.tokenizer_gguf import tokenizer_metadata
 from .gguf_model import descriptive_metadata, entries, write_model
 from .gguf_rope import rope_tensors
-from .tables import Table
+from .tables import Row, Table
 
 UNUSED_EPSILON = "attention.layer_norm_epsilon"  # Ollama's converter copies it from a config that has both kinds.
+NO_POOLING = 0
+RANK_POOLING = 4
 
 
 def table(config: DecoderConfig) -> Table:
-    return Table(family_of(config).backbone_rows(config) | {"lm_head": "output"})
+    return Table(
+        family_of(config).backbone_rows(config) | {"lm_head": "output", "score": Row("cls.output", kind="F32")}
+    )
+
+
+def pooling_type(file: Gguf) -> int:
+    return file.settings(f"{file.architecture}.").get("pooling_type", int, NO_POOLING)
 
 
 def recognise(file: Gguf) -> bool:
@@ -29,17 +37,26 @@ def recognise(file: Gguf) -> bool:
 
 
 def read(file: Gguf) -> Checkpoint:
+    return read_backbone(file, (NO_POOLING,))
+
+
+def read_backbone(file: Gguf, pooling_types: tuple[int, ...], head_keys: tuple[str, ...] = ()) -> Checkpoint:
+    """The file as a language model. A head's dialect names the pooling types and the further keys that it reads."""
     family = family_in_gguf(file.architecture)
     assert family
     with blame(file):
         keys = file.settings(f"{file.architecture}.")
         config = family.gguf.read(file, keys, family.config)
-        keys.expect({"pooling_type": 0, "tensor_data_layout": ("reference", "Meta AI original pth")})
+        keys.expect({"pooling_type": pooling_types, "tensor_data_layout": ("reference", "Meta AI original pth")})
         if keys.number(UNUSED_EPSILON, config.rms_norm_eps) != config.rms_norm_eps:
             warnings.warn(f"{file}: {keys.prefix}{UNUSED_EPSILON} is ignored, as in llama.cpp", stacklevel=2)
-        keys.refuse_unread()
+        keys.refuse_unread(head_keys)
         weights = family.gguf.weights(file, config, table(config))
         return Checkpoint(file, config, lambda: weights, descriptive_metadata(file))
+
+
+def lost_maths(config: DecoderConfig) -> list[str]:
+    return family_of(config).gguf.lost_maths(config)
 
 
 def write(export: Export[DecoderConfig], path: Path) -> None:

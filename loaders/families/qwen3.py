@@ -13,7 +13,7 @@ FAMILY = Family(
     language_model=Qwen3,
     folder=FolderKeys(class_prefix="Qwen3", head_dim=128, windows=WINDOWS, ignored=("mlp_bias",)),
     # There is no default RoPE base, since llama.cpp's 10,000 would give fluent, wrong answers.
-    gguf=GgufKeys(architecture="qwen3", applies_biases=False, applies_rope_factors=False),
+    gguf=GgufKeys(architecture="qwen3", applies_biases=False, applies_rope_factors=False, ranks=True),
     block_rows=lambda config: BLOCK_ROWS,
     tiny=Qwen3Config(**TINY_SIZES, tie_word_embeddings=True),
     decision_names=DecisionNames(package="qwen3", gguf="vllm-decision2"),

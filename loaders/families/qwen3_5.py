@@ -104,7 +104,9 @@ class Qwen3_5Gguf(GgufKeys):
         value_dim, rest = divmod(keys.size("ssm.inner_size"), sizes["linear_num_value_heads"])
         require(value_dim and not rest, f"{keys.prefix}ssm.inner_size is no multiple of ssm.time_step_rank")
         layer_types = self.layer_types(keys, shared["num_hidden_layers"])
-        return kind(**shared, **sizes | {"linear_value_head_dim": value_dim, "layer_types": layer_types})
+        sizes["linear_value_head_dim"] = value_dim
+        shared["layer_types"] = layer_types
+        return kind(**shared, **sizes)
 
     def layer_types(self, keys: Settings, layers: int) -> tuple[str, ...]:
         by_interval = _layer_types(layers, keys.size("full_attention_interval", 4))

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, decoders, normalizers, processors
+from tokenizers import AddedToken, decoders, normalizers
 from tokenizers.models import BPE
 
 from refzoo.ops.errors import RefzooError, require
 
 from ..containers.settings import Settings
 from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from .tokenizer import BORROW, framing, parse_backend
+from .tokenizer import BORROW, frame, framing, parse_backend
 
 WHOLE_JSON = "tokenizer.huggingface.json"
 NO_TOKEN = 2**32 - 1
@@ -152,11 +152,6 @@ class Vocabulary:
         before, after = framing(backend)
         if wanted == {"bos": bool(before), "eos": bool(after)}:
             return
-        specials = {}
-        for role in wanted:
-            text = self.token(role) or ""
-            index = backend.token_to_id(text)
-            if wanted[role] and index is not None:
-                specials[f"{role}_token"] = {"id": f"{role}_token", "ids": [index], "tokens": [text]}
-        order = [part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in specials]
-        backend.post_processor = processors.TemplateProcessing(single=order, special_tokens=list(specials.values()))
+        ids = {role: backend.token_to_id(self.token(role) or "") for role in wanted}
+        added = {role: [index] for role, index in ids.items() if wanted[role] and index is not None}
+        frame(backend, added.get("bos", []), added.get("eos", []))

@@ -193,6 +193,14 @@ def framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     return encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]
 
 
+def frame(backend: tokenizers.Tokenizer, before: list[int], after: list[int]) -> None:
+    """Makes the tokenizer put these ids before and after a text."""
+    parts = {name: ids for name, ids in (("before", before), ("after", after)) if ids}
+    specials = [{"id": name, "ids": ids, "tokens": list(map(backend.id_to_token, ids))} for name, ids in parts.items()]
+    order = [part for part in ("before", "$A", "after") if part == "$A" or part in parts]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single=order, special_tokens=specials)
+
+
 def parse_backend(document: bytes) -> tokenizers.Tokenizer:
     try:
         backend = tokenizers.Tokenizer.from_buffer(document)

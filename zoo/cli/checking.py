@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 import refzoo
 
-from .common import Base, Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Tokenizer
+from .common import Base, Context, Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Task, Tokenizer
 from .printing import COMPARISON_FAILED, show, show_written
 
 GoldenFile = Annotated[Path, Argument(metavar="GOLDEN", help="A file from `refzoo golden`.")]
@@ -35,6 +35,8 @@ def golden(
     dither: Dither = True,
     revision: Revision = None,
     base: Base = None,
+    context: Context = None,
+    task: Task = None,
     device: Device = "cpu",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -56,6 +58,8 @@ def golden(
         language=language,
         punctuation=punctuation,
         dither=dither,
+        context=context,
+        task=task,
         revision=revision,
         base=base,
         device=device,

@@ -6,9 +6,9 @@ from typer import Argument, Option
 
 import refzoo
 
+from .printing import print_warning
+
 if TYPE_CHECKING:
-    from refzoo.loaders.checkpoint import BaseName
-    from refzoo.loaders.containers.sources import Source
     from refzoo.loading import LoadedModel, LoadOptions
 
 Wrapper = TypeVar("Wrapper", bound="LoadedModel")
@@ -16,6 +16,8 @@ Wrapper = TypeVar("Wrapper", bound="LoadedModel")
 Model = Annotated[str, Argument(help="A GGUF file, a folder, a hub id, or a hub id with :QUANT.")]
 Revision = Annotated[str | None, Option(help="A commit, a branch or a tag of a model on the hub.")]
 Base = Annotated[str | None, Option(help="Where MODEL is an adapter: its base, in place of the one that it names.")]
+Context = Annotated[int | None, Option(help="The longest sequence. With LongRoPE it chooses the factors.")]
+Task = Annotated[str | None, Option(help="Open the file as another kind: embedding, rerank or text.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 DType = Annotated[str, Option(help="float32, bfloat16, float16 or float64.")]
 Packed = Annotated[bool, Option("--packed", help="Keep the weights in their blocks: less memory, faster decoding.")]
@@ -29,20 +31,23 @@ Punctuation = Annotated[bool, Option(help="Ask for punctuation and capitals.")]
 Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as transformers does.")]
 
 
-def wrapper_of(source: str, revision: str | None, base: "Source | BaseName | None") -> "type[LoadedModel]":
-    """The class that `refzoo.load` would give. No weights are read."""
-    from refzoo.loaders.registry import architecture_of
-    from refzoo.loading import WRAPPERS
-
-    config = refzoo.load_config(source, revision=revision, base=base)
-    return WRAPPERS[architecture_of(config).task]
-
-
 def load_as(wrapper: type[Wrapper], source: str, cuda_graph: bool = False, **options: "Unpack[LoadOptions]") -> Wrapper:
     """Refuses a model of another kind before its weights are read."""
-    found = wrapper_of(source, options.get("revision"), options.get("base"))
-    if found is not wrapper:
-        raise refzoo.RefzooError(f"{source}: this is a {found.task} model; use `refzoo {found.command}`")
+    from refzoo.loaders.registry import architecture_for, architecture_of
+    from refzoo.loading import WRAPPERS
+
+    config = refzoo.load_config(
+        source, revision=options.get("revision"), base=options.get("base"), task=options.get("task")
+    )
+    found = WRAPPERS[architecture_of(config).task]
+    cause = f"{source}: this is {'an' if found.task[0] in 'aeiou' else 'a'} {found.task} model"
+    can_be_opened = found.task in architecture_for(wrapper.task).also_reads
+    if can_be_opened and wrapper is refzoo.LanguageModel:
+        print_warning(f"{cause}, which `refzoo {found.command}` runs; here it is used as a language model")
+        options["task"] = wrapper.task
+    elif found is not wrapper:
+        other_way = f", or add --task {wrapper.task} if it is one for that" if can_be_opened else ""
+        raise refzoo.RefzooError(f"{cause}; use `refzoo {found.command}`{other_way}")
     loaded = refzoo.load(source, cuda_graph=cuda_graph, **options)
     assert isinstance(loaded, wrapper)
     return loaded

@@ -9,7 +9,7 @@ from typer import Argument, Exit
 
 import refzoo
 
-from .common import Base, Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import Base, Context, Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
 from .printing import BAD_INPUT, print_error, print_warning, reader_has_left, to_json
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ def decide(
     ] = Path("-"),
     revision: Revision = None,
     base: Base = None,
+    context: Context = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -42,6 +43,7 @@ def decide(
         model,
         revision=revision,
         base=base,
+        context=context,
         device=device,
         dtype=dtype,
         packed=packed,

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Base, DType, Json, Model, Quant, Revision, Tokenizer, wrapper_of
+from .common import Base, DType, Json, Model, Quant, Revision, Task, Tokenizer
 from .printing import show, show_written
 
 Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
@@ -33,14 +33,15 @@ def convert(
     base: Base = None,
     dtype: DType = "float32",
     tokenizer: Tokenizer = None,
+    task: Task = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a GGUF or a hub folder."""
     from refzoo.loaders.saving import check_target
 
-    check_target(out, quant, wrapper_of(model, revision, base).task)
-    path = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision, base=base).save(out, quant)
-    show_written(as_json, path)
+    check_target(out, quant, refzoo.load_config(model, revision=revision, base=base, task=task))
+    loaded = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision, base=base, task=task)
+    show_written(as_json, loaded.save(out, quant))
 
 
 def tiny(
@@ -48,7 +49,7 @@ def tiny(
     out: Out,
     seed: int = 0,
     quant: Quant = None,
-    backbone: Annotated[str | None, Option(help="For decision2: the text model under its head.")] = None,
+    backbone: Annotated[str | None, Option(help="For a head, such as decision2: the text model under it.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a small checkpoint with seeded random weights."""

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Base, CudaGraph, Device, DType, Fused, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import Base, Context, CudaGraph, Device, DType, Fused, Json, Model, Packed, Revision, Tokenizer, load_as
 from .printing import print_remark, reader_has_left, to_json
 
 
@@ -28,6 +28,7 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
     revision: Revision = None,
     base: Base = None,
+    context: Context = None,
     device: Device = "cpu",
     dtype: DType = "float32",
     packed: Packed = False,
@@ -50,6 +51,7 @@ def generate(
         model,
         revision=revision,
         base=base,
+        context=context,
         device=device,
         dtype=dtype,
         packed=packed,

@@ -24,7 +24,7 @@ from refzoo.ops.errors import require
 
 from ..arguments import require_count
 from ..hooks import Patterns, callable_modules, select
-from ..loading import Device
+from ..loading import Device, chosen_context
 from ..model import AnyModel
 from ..records import read_document
 from ..speech.audio import Audio
@@ -51,6 +51,8 @@ class GoldenLoadOptions(TypedDict, total=False):
     tokenizer: Source | Tokenizer | None
     revision: str | None
     base: Source | BaseName | None
+    context: int | None
+    task: str | None
 
 
 def golden(
@@ -173,6 +175,8 @@ def _describe(model: AnyModel, may_be_edited: bool) -> dict[str, object]:
     }
     if model.revision:
         described["revision"] = model.revision
+    if context := chosen_context(model.config):
+        described["context"] = context
     if model.base:
         described["base"] = model.base._asdict()
     return described

@@ -26,6 +26,7 @@ class RecordedModel:
     architecture: str
     revision: str | None  # the commit of a model from the hub
     base: BaseName | None  # where the model is an adapter
+    context: int | None  # where one was chosen at the load
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def _model(model: Settings) -> RecordedModel:
     if not (architecture.isascii() and architecture.isprintable()):
         raise model.wrong("architecture", "an architecture's name")
     base = _base(model.section("base")) if "base" in model else None
-    return RecordedModel(source, architecture, _revision(model), base)
+    context = model.size("context") if "context" in model else None
+    return RecordedModel(source, architecture, _revision(model), base, context)
 
 
 def _base(base: Settings) -> BaseName:

@@ -15,7 +15,7 @@ from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..loading import LoadOptions, as_model
-from ..model import AnyModel
+from ..model import AnyModel, Model
 from .arithmetic import FLOAT32, attending_in_parts
 from .golden_metadata import GoldenMetadata, parse_metadata
 from .inputs import Decoding
@@ -52,6 +52,9 @@ class Golden:
             load_options["revision"] = recorded.revision
         if is_recorded and recorded.base and load_options.get("base") is None:
             load_options["base"] = recorded.base._replace(source=self._found(recorded.base.source))
+        if not isinstance(model, Model):
+            load_options["task"] = load_options.get("task") or self.about.task
+            load_options["context"] = load_options.get("context") or recorded.context
         loaded = reference_model(model, **load_options)
         with blame(f"{loaded.source or loaded.name} is not the model of {self.path}"):
             self._check_reproduces(loaded)

@@ -184,10 +184,17 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
             raise self._too_long(f"over {self.config.context:,}")
 
     def _too_long(self, tokens: str, room: int = 0) -> RefzooError:
-        limit = f"the model's context (max_position_embeddings) is {self.config.context:,}"
+        context = self.config.context
+        longest = self.config.longest_context
+        if context < longest:
+            limit = f"the model was loaded with a context of {context:,}"
+            advice = f"shorten it, or load the model with a context (--context) of up to {longest:,}"
+        else:
+            limit = f"the model's context (max_position_embeddings) is {context:,}"
+            advice = "shorten it"
         if room:
             limit += ", new tokens included"
-        return RefzooError(f"the prompt has {tokens} tokens, and {limit}; shorten it")
+        return RefzooError(f"the prompt has {tokens} tokens, and {limit}; {advice}")
 
     def _generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # Like lengths pad least.

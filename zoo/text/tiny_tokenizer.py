@@ -1,12 +1,13 @@
-"""A small byte-level tokenizer with a chat template, for the tiny text and decision models."""
+"""A small byte-level tokenizer with a chat template, for the tiny models that read text."""
 
 import re
 from collections.abc import Iterable
 
 from tokenizers import pre_tokenizers
 
-from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer, frame
 from refzoo.loaders.tokenizers.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend
+from refzoo.models.reranker import ANSWERS
 
 from ..decision.questions import OPTION, PREFIX, SUFFIX
 
@@ -24,12 +25,12 @@ def prefixes(words: Iterable[str]) -> list[str]:
     return sorted(pieces, key=lambda piece: (len(piece), piece))
 
 
-def tiny_text_tokenizer() -> Tokenizer:
+def tiny_text_tokenizer(more_words: Iterable[str] = ()) -> Tokenizer:
     """The fixed words of a chat's prompt and of a question's are single tokens, which keeps those prompts short."""
     prompt_words = re.findall(r" ?[A-Za-z]+", f"{PREFIX}{OPTION}{SUFFIX}\ndescription\nkey\nuser\nassistant")
     words = [word.replace(" ", SPACE) for word in prompt_words]
     words += [SPACE + word for word in COMMON_WORDS.split()]
-    merged = prefixes(words)
+    merged = prefixes([*words, *more_words])
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + merged
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     merges = [(piece[:-1], piece[-1]) for piece in merged]
@@ -40,3 +41,13 @@ def tiny_text_tokenizer() -> Tokenizer:
     tokenizer = Tokenizer(backend, named=named, chat_template=CHAT_TEMPLATE)
     tokenizer.end_ids = tuple(map(tokenizer.token_id, named.values()))
     return tokenizer
+
+
+def tiny_embedding_tokenizer() -> Tokenizer:
+    tokenizer = tiny_text_tokenizer()
+    frame(tokenizer.backend, before=[], after=[tokenizer.token_id("<|endoftext|>")])
+    return tokenizer
+
+
+def tiny_rerank_tokenizer() -> Tokenizer:
+    return tiny_text_tokenizer(ANSWERS)

@@ -5,7 +5,6 @@ from typing import Unpack
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.saving import check_target
 
-from ..decision.answering import DecisionModel
 from ..loading import LoadOptions, as_model
 from ..model import AnyModel
 from .data_files import Data
@@ -24,8 +23,8 @@ def calibrate(
     **load_options: Unpack[LoadOptions],
 ) -> Figures:
     """Fits a temperature for each question type in `data`, and writes the model with them."""
-    check_target(output, quant, DecisionModel.task)
     calibrated = working_copy(as_model(model, **load_options))
+    check_target(output, quant, calibrated.config)
     job = training_task(calibrated, question=question)
     temperatures = job.fit_temperatures(job.held_out(data))
     path = calibrated.save(output, quant)

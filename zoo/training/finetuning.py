@@ -14,7 +14,7 @@ from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
 from ..extras import require_extra
-from ..loading import Device, as_model, load, parse_device
+from ..loading import Device, as_model, chosen_context, load, parse_device
 from ..model import AnyModel, Model
 from .base_task import AnyTask, Example
 from .data_files import Data
@@ -74,7 +74,7 @@ def finetune(
         job = training_task(trained, question=question, brier=brier, kl=kl)
         _require_head(job, recipe)
         recipe = recipe.completed(new_head=trained.task != source.task)
-        path, _ = check_target(output, quant, trained.task, trained.tokenizer)
+        path, _ = check_target(output, quant, trained.config, trained.tokenizer)
 
         examples = job.read(data)
         trained.metadata |= job.notes(examples)
@@ -164,7 +164,7 @@ def _export(job: AnyTask, examples: Sequence[Example], path: Path, quant: str | 
     additions = detach_adapters(model.module)
     save(model.module, model.tokenizer, metadata, path, quant, additions, model.other_keys)
 
-    exported: AnyModel = load(path, model.device, packed=model.packed)
+    exported: AnyModel = load(path, model.device, packed=model.packed, context=chosen_context(model.config))
     after = map(training_task(exported).probabilities, probes)
     return differences(job, probes, before, after)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from refzoo.models import Decodable
-from refzoo.ops import KVCache
+from refzoo.ops import Experts, KVCache
 from refzoo.ops.watching import all_are_watched, is_watched
 from refzoo.steps import PREFILL_TOKENS, CachedStep
 
@@ -39,6 +39,10 @@ class GraphStep(CachedStep):
         if not cache.can_rewind:
             # A capture needs one step that is then taken back.
             warnings.warn("cuda_graph gives way to the modules: a recurrent layer's state cannot rewind", stacklevel=2)
+            return self.forward(ids)
+        if any(isinstance(module, Experts) for module in self.module.modules()):
+            # A graph would replay the experts that the captured token chose.
+            warnings.warn("cuda_graph gives way to the modules: each token runs other experts", stacklevel=2)
             return self.forward(ids)
         if not ids.is_cuda or self._is_disturbed():
             return self.forward(ids)

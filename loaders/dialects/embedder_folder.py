@@ -1,0 +1,107 @@
+"""An embedder as sentence-transformers saves it. A language model's folder can be read as one, too."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from refzoo.models import DecoderConfig, EmbedderConfig
+from refzoo.ops.errors import require
+from refzoo.ops.pooling import Pooling
+
+from ..checkpoint import Checkpoint, Export
+from ..containers.folders import Folder
+from ..containers.json_files import write_json
+from ..containers.settings import Settings
+from ..tokenizers.embedding_end import mend_end_token
+from . import text_folder
+from .pooled import backbone_in, without_language_head
+from .sentence_modules import (
+    MODEL_SETTINGS,
+    MODULES,
+    TRANSFORMER_SETTINGS,
+    read_limit,
+    read_prompts,
+    require_modules,
+    write_modules,
+)
+
+POOLINGS: dict[str, Pooling] = {"lasttoken": "last", "mean": "mean", "cls": "first"}
+FLAGS = {"lasttoken": "lasttoken", "mean_tokens": "mean", "cls_token": "cls"}  # Older files have one for each mode.
+ALWAYS_THERE = {"query": "", "document": ""}
+STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+
+def recognise(folder: Folder) -> bool:
+    return MODULES in folder and text_folder.recognise(folder)
+
+
+def read(folder: Folder) -> Checkpoint:
+    below = text_folder.read(folder)
+    headless = replace(below, weights=lambda: without_language_head(below.weights()))
+    if MODULES in folder:
+        return replace(headless, config=_read_config(folder, backbone_in(below)))
+    return replace(headless, config=EmbedderConfig(backbone=backbone_in(below)), mend_tokenizer=mend_end_token)
+
+
+def _read_config(folder: Folder, backbone: DecoderConfig) -> EmbedderConfig:
+    modules = require_modules(folder, ("Transformer", "Pooling", "Normalize"), ("Transformer", "Pooling"))
+    with folder.settings(modules["Pooling"]) as settings:
+        pooling = _read_pooling(settings)
+    with folder.settings(TRANSFORMER_SETTINGS, optional=True) as settings:
+        settings.expect({"transformer_task": "feature-extraction"})
+        modalities = settings.section("modality_config")
+        modalities.section("text").expect(STATES)
+        modalities.section("message").expect({**STATES, "format": ("flat", "auto")})
+    with folder.settings(MODEL_SETTINGS, optional=True) as settings:
+        dimensions = settings.size("truncate_dim") if "truncate_dim" in settings else None
+        similarity = settings.get("similarity_fn_name", str, "cosine")
+    if "Normalize" not in modules and similarity != "cosine":
+        cause = f"{folder}: the model's vectors are meant to keep their length, for the similarity {similarity}"
+        warnings.warn(f"{cause}; `embed` gives unit vectors, and the module `pool` those before", stacklevel=2)
+    prompts, default = read_prompts(folder)
+    return EmbedderConfig(
+        backbone=backbone,
+        max_input_tokens=read_limit(folder, backbone),
+        pooling=pooling,
+        prompts=ALWAYS_THERE | prompts,
+        default_prompt_name=default,
+        default_dimensions=dimensions,
+        uses_chat_template="message" in modalities,
+    )
+
+
+def _read_pooling(settings: Settings) -> Pooling:
+    flags = settings.under("pooling_mode_")
+    flagged = [FLAGS.get(flag, flag) for flag in flags.values if flags.get(flag, bool)]
+    named = settings.raw("pooling_mode", flagged or "mean")
+    modes = [str(mode) for mode in named] if isinstance(named, list) else [str(named)]
+    is_known = len(modes) == 1 and modes[0] in POOLINGS
+    require(is_known, f"the pooling {' and '.join(modes)} is not supported; refzoo has one of {', '.join(POOLINGS)}")
+    pooling = POOLINGS[modes[0]]
+    if pooling != "last":  # The last token is never the prompt's.
+        settings.expect({"include_prompt": True})
+    return pooling
+
+
+def write(export: Export[EmbedderConfig], root: Path) -> None:
+    config = export.config
+    text_folder.write_backbone(export, root, config.backbone, file_name=lambda name: name.removeprefix("model."))
+    transformer: dict[str, object] = {"max_seq_length": config.max_input_tokens or config.backbone.longest_context}
+    if config.uses_chat_template:  # Older releases of sentence-transformers do not know these keys.
+        modalities = {"text": STATES, "message": STATES | {"format": "flat"}}
+        transformer |= {"modality_config": modalities, "module_output_name": "token_embeddings"}
+    flags = {f"pooling_mode_{flag}": POOLINGS[mode] == config.pooling for flag, mode in FLAGS.items()}
+    modules: dict[str, Mapping[str, object]] = {
+        "sentence_transformers.models.Transformer": transformer,
+        "sentence_transformers.models.Pooling": {"word_embedding_dimension": config.backbone.hidden_size, **flags},
+        "sentence_transformers.models.Normalize": {},
+    }
+    write_modules(root, modules)
+    settings = {
+        "prompts": config.prompts,
+        "default_prompt_name": config.default_prompt_name,
+        "truncate_dim": config.default_dimensions,
+        "similarity_fn_name": "cosine",
+    }
+    write_json(root / MODEL_SETTINGS, settings)

@@ -1,0 +1,48 @@
+"""What the heads on a text backbone share."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+from .decoder import DecoderConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadConfig:
+    backbone: DecoderConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledConfig(HeadConfig):
+    """For a head that makes one vector of a whole text."""
+
+    max_input_tokens: int | None = None  # where the checkpoint's own limit is below the backbone's
+
+    def __post_init__(self) -> None:
+        # There is no output matrix that could be apart from the embedding.
+        object.__setattr__(self, "backbone", replace(self.backbone, tie_word_embeddings=True))
+
+    @property
+    def context(self) -> int:
+        """The longest text."""
+        return min(self.backbone.context, self.max_input_tokens or self.backbone.context)
+
+    def with_context(self, tokens: int) -> Self:
+        return replace(self, backbone=self.backbone.with_context(tokens), max_input_tokens=None)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            """The backbone's fields can be read here too, as in `config.hidden_size`."""
+            if "backbone" in vars(self) and name in vars(self.backbone):
+                return getattr(self.backbone, name)
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+
+def real_tokens(ids: Tensor, lengths: Tensor | None) -> Tensor:
+    """[B, T], True for the first `lengths` [B] tokens of each row, and False for the padding after them."""
+    if lengths is None:
+        return torch.ones_like(ids, dtype=torch.bool)
+    return torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]

@@ -1,0 +1,1 @@
+"""Texts, and pairs of a query and a document, to probabilities."""
