@@ -1,5 +1,6 @@
 """A classifier as transformers saves a `…ForSequenceClassification`."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -12,6 +13,7 @@ from ..checkpoint import Checkpoint, Export
 from ..containers.folders import Folder
 from ..containers.json_files import write_json
 from ..containers.settings import Settings
+from ..families import family_of
 from . import text_folder
 from .pooled import backbone_in, without_language_head
 from .sentence_modules import MODULES, TRANSFORMER_SETTINGS, read_limit, require_modules
@@ -58,6 +60,9 @@ def _read_labels(settings: Settings) -> tuple[str, ...]:
 
 def write(export: Export[ClassifierConfig], root: Path) -> None:
     config = export.config
+    if not family_of(config.backbone).folder.has_classifier:
+        cause = f"transformers has no classifier on {config.backbone.model_type}"
+        warnings.warn(f"{cause}, so only refzoo will load this folder", stacklevel=2)
     keys: dict[str, object] = {
         "id2label": dict(enumerate(config.labels)),
         "label2id": {label: index for index, label in enumerate(config.labels)},

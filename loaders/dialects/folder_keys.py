@@ -52,6 +52,7 @@ class FolderKeys:
     skipped: Mapping[str, str] = field(default_factory=dict)  # the prefixes of parts that refzoo does not run
     head_dim: int | None = None  # where the key is absent; None means the width over the heads
     windows: WindowRules | None = None  # None where transformers applies no window
+    has_classifier: bool = True
     ignored: tuple[str, ...] = ()  # These flags of our config have no effect in transformers.
     kept_wide: tuple[str, ...] = ()  # the ends of the names that a 16-bit folder holds in float32, as the published do
 

@@ -99,8 +99,8 @@ def _as_language_model(export: Export[RerankerConfig]) -> tuple[Export[DecoderCo
     if is_tied:
         rows = [int(found[0]) for found in matches]
     else:
-        named = [export.tokenizer.backend.token_to_id(answer) for answer in ANSWERS]
-        rows = [0, 1] if None in named else named  # Any two rows of such a head would serve.
+        yes, no = map(export.tokenizer.backend.token_to_id, ANSWERS)
+        rows = [0, 1] if yes is None or no is None else [yes, no]  # Any two rows of such a head would serve.
     shapes = {name: shape for name, shape in export.shapes.items() if name != "score.weight"}
     if not is_tied:
         shapes["lm_head.weight"] = tuple(embedding.shape)

@@ -12,7 +12,9 @@ DENSE = qwen3_5.FAMILY
 FAMILY = Family(
     config=Qwen3_5MoeConfig,
     language_model=Qwen3_5Moe,
-    folder=replace(DENSE.folder, class_prefix="Qwen3_5Moe", model_types=("qwen3_5_moe_text", "qwen3_5_moe")),
+    folder=replace(
+        DENSE.folder, class_prefix="Qwen3_5Moe", model_types=("qwen3_5_moe_text", "qwen3_5_moe"), has_classifier=False
+    ),
     gguf=replace(
         DENSE.gguf,
         architecture="qwen35moe",
