@@ -15,6 +15,7 @@ FIXTURES = Path(os.environ.get("REFZOO_FIXTURES", ROOT.parent / "shared/fixtures
 JFK = ROOT / "tests/data/jfk.wav"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARCHITECTURES = ("qwen3", "qwen3_5", "llama", "decision2", "cohere_asr")
+TEXTS = ["It is what you have, 12345.", "Über", "Not on this, or by that."]
 REQUEST = {
     "state": {"ticket": "The parcel came damaged, and I want a new one.", "paid": True},
     "questions": {
@@ -72,6 +73,12 @@ def outputs(model):
     if model.task == "decision":
         answers = model.system_one(**REQUEST)["answers"].values()
         return torch.tensor([p for a in answers for p in (a.get("probabilities") or {0: a.get("noul")}).values()])
+    if model.task == "embedding":
+        return model.embed(TEXTS, "query")
+    if model.task == "rerank":
+        return model.answer_logits("What is it?", TEXTS)
+    if model.task == "classification":
+        return model.logits(TEXTS)
     with torch.no_grad():
         memory = model.module.encode(torch.from_numpy(noise(9000))[None].to(model.device))
         return model.module(torch.tensor([model.prompt_ids()], device=model.device), memory)[0].cpu()

@@ -16,6 +16,7 @@ from helpers import ROOT
 BIN = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 STAND_INS = {
     "Qwen/Qwen3-0.6B": "qwen3",
+    "Qwen/Qwen3-Embedding-0.6B": "embedder",
     "vllm-sr/Decision-2.0-Kai-0.6B-GGUF:Q8_0": "decision2",
     "CohereLabs/cohere-transcribe-03-2026": "cohere_asr",
 }

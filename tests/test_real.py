@@ -1,11 +1,11 @@
-"""The real checkpoints. The decision answers are their publisher's."""
+"""The real checkpoints. The recorded answers are their publishers', unless a comment says otherwise."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import refzoo
-from helpers import JFK, nmse
+from helpers import JFK, close, nmse
 from refzoo.loaders.memory import free_memory, human_size
 
 pytestmark = pytest.mark.real
@@ -114,14 +114,14 @@ def probabilities(answer):
     return [answer["noul"]] if "noul" in answer else list(answer["probabilities"].values())
 
 
-def load_in_float32(source, revision):
+def load_in_float32(source, revision=None, **options):
     """Packed weights give the same numbers in less memory. The test is skipped if those do not fit either."""
     summary = refzoo.inspect(source, revision=revision)
     assert summary.refusal is None
     room = 0.8 * free_memory(torch.device("cpu"))  # The rest is for loading and running.
     if summary.memory["packed"] > room:
         pytest.skip(f"{source} needs {human_size(summary.memory['packed'])}, and there is room for {human_size(room)}")
-    return refzoo.load(source, packed=summary.memory["float32"] > room, revision=revision)
+    return refzoo.load(source, packed=summary.memory["float32"] > room, revision=revision, **options)
 
 
 def test_qwen3():
@@ -174,3 +174,48 @@ def test_cohere_transcribe(source):
     assert refzoo.load(source, packed=True).transcribe(JFK).text == (
         "And so, my fellow Americans, ask not what your country can do for you, ask what you can do for your country."
     )
+
+
+QUERIES = ["What is the capital of China?", "Explain gravity"]
+DOCUMENTS = [
+    "The capital of China is Beijing.",
+    "Gravity is a force that attracts two bodies towards each other. It gives weight to physical objects and is "
+    "responsible for the movement of planets around the sun.",
+]
+# The model cards' cosines, query by document.
+COSINES = {
+    "0.6B": [[0.764557, 0.141425], [0.135497, 0.599955]],
+    "4B": [[0.753426, 0.114689], [0.031985, 0.625831]],
+    "8B": [[0.749302, 0.075065], [0.087960, 0.631840]],
+}
+# The logit of yes less that of no, as sentence-transformers' own tests have it, and the length of the row.
+PLANETS = {
+    "Venus is often called Earth's twin because of its similar size and proximity.": (-3.109298, 95),
+    "Mars, known for its reddish appearance, is often referred to as the Red Planet.": (7.120390, 98),
+    "Jupiter, the largest planet in our solar system, has a prominent red spot.": (-0.378755, 96),
+    "Saturn, famous for its rings, is sometimes mistaken for the Red Planet.": (3.541637, 95),
+}
+
+
+@pytest.mark.parametrize("size", COSINES)
+def test_qwen3_embedding(size):
+    model = load_in_float32(f"Qwen/Qwen3-Embedding-{size}")
+    assert [len(model.input_ids(query, "query")) for query in QUERIES] == [27, 23]
+    assert [len(model.input_ids(document)) for document in DOCUMENTS] == [8, 31]
+    close(model.embed(QUERIES, "query") @ model.embed(DOCUMENTS).T, torch.tensor(COSINES[size]), 1e-3)
+
+
+def margins(model, query, documents):
+    yes, no = model.answer_logits(query, documents).T
+    return yes - no
+
+
+@pytest.mark.parametrize("source", ["Qwen/Qwen3-Reranker-0.6B", "tomaarsen/Qwen3-Reranker-0.6B-seq-cls"])
+def test_qwen3_reranker(source):
+    model = refzoo.load(source, task="rerank")
+    query = "Which planet is known as the Red Planet?"
+    expected, lengths = zip(*PLANETS.values(), strict=True)
+    assert tuple(len(model.input_ids(query, document)) for document in PLANETS) == lengths
+    close(margins(model, query, list(PLANETS)), torch.tensor(expected), 1e-4)
+    assert len(model.input_ids(QUERIES[0], DOCUMENTS[0])) == 85
+    close(margins(model, QUERIES[0], DOCUMENTS), torch.tensor([7.625, -11.375]), 1)  # The card's are in BF16.

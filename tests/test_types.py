@@ -22,7 +22,17 @@ def test_a_users_program_passes_strict_mypy_with_no_any(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("name", "task"), [("qwen3", "text"), ("decision2", "decision"), ("cohere_asr", "speech")])
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("qwen3", "text"),
+        ("decision2", "decision"),
+        ("cohere_asr", "speech"),
+        ("embedder", "embedding"),
+        ("reranker", "rerank"),
+        ("classifier", "classification"),
+    ],
+)
 def test_the_same_program_runs(tiny, name, task):
     assert typed_program.use(tiny(name), JFK) == task
 

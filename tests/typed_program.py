@@ -58,6 +58,17 @@ def use_speech(model: refzoo.SpeechModel, recording: Path) -> None:
     assert_type(model.transcribe([recording], "de", max_new_tokens=2)[0].srt(), str)
 
 
+def use_pooled(model: refzoo.EmbeddingModel | refzoo.RerankModel | refzoo.ClassifierModel) -> None:
+    assert_type(model.config.backbone.hidden_size, int)
+    if isinstance(model, refzoo.EmbeddingModel):
+        assert_type(model.embed(["It is", "It was"], "query", dimensions=8), Tensor)
+    elif isinstance(model, refzoo.RerankModel):
+        assert_type(model.rerank("Is it?", ["It is", "It was"]), Tensor)
+    else:
+        assert_type(model.classify("It is"), Tensor)
+        assert_type(model.labels, list[str])
+
+
 def use(source: Path, recording: Path) -> str:
     summary = refzoo.inspect(source, tensors=True)
     assert_type(summary["parameters"], int)
@@ -66,13 +77,14 @@ def use(source: Path, recording: Path) -> str:
     assert_type(summary.tensors[0]["shape"], list[int])
 
     model = refzoo.load(source)
-    assert_type(model, refzoo.LanguageModel | refzoo.DecisionModel | refzoo.SpeechModel)
     if isinstance(model, refzoo.LanguageModel):
         use_text(model)
     elif isinstance(model, refzoo.DecisionModel):
         use_decision(model)
-    else:
+    elif isinstance(model, refzoo.SpeechModel):
         use_speech(model, recording)
+    else:
+        use_pooled(model)
     return model.task
 
 

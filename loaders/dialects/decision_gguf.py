@@ -69,9 +69,11 @@ def _backbone_family(file: Gguf) -> Family[DecoderConfig] | None:
     if own_name:
         return own_name if has_key or _has_publishers_head(file) else None
     for family in FAMILIES.values():
+        if written_name(family) == file.architecture:
+            return family
+    for family in FAMILIES.values():
         known_by = family.decision_names and family.decision_names.known_by
-        is_known = has_key and known_by and f"{file.architecture}.{known_by}" in file.metadata
-        if is_known or written_name(family) == file.architecture:
+        if has_key and known_by and f"{file.architecture}.{known_by}" in file.metadata:
             return family
     return None
 

@@ -86,7 +86,7 @@ def _read_pooling(settings: Settings) -> Pooling:
 
 def write(export: Export[EmbedderConfig], root: Path) -> None:
     config = export.config
-    text_folder.write_backbone(export, root, config.backbone, file_name=lambda name: name.removeprefix("model."))
+    text_folder.write_backbone(export, root, config.backbone)
     transformer: dict[str, object] = {"max_seq_length": config.max_input_tokens or config.backbone.longest_context}
     if config.uses_chat_template:  # Older releases of sentence-transformers do not know these keys.
         modalities = {"text": STATES, "message": STATES | {"format": "flat"}}

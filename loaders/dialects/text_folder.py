@@ -1,6 +1,6 @@
 """A language model as transformers saves it. The tensor names are ours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from refzoo.models import DecoderConfig
@@ -74,7 +74,6 @@ def write_backbone(
     config: DecoderConfig,
     head: str = "ForCausalLM",
     head_keys: Mapping[str, object] | None = None,
-    file_name: Callable[[str], str] = str,
 ) -> None:
     """Writes a model on the backbone `config`. `head` is the end of transformers' class name."""
     dialect = family_of(config).folder
@@ -85,5 +84,5 @@ def write_backbone(
     if sampling:
         sampling["do_sample"] = True
     write_json(root / "generation_config.json", ids | sampling)
-    write_weights(export, root / "model.safetensors", export.shapes, file_name, dialect.kept_wide)
+    write_weights(export, root / "model.safetensors", export.shapes, str, dialect.kept_wide)
     write_tokenizer(export.tokenizer, root)

@@ -1,5 +1,6 @@
 """Checkpoints and expected outputs that other programs wrote. Skipped where that folder is absent."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,6 +10,10 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import DEVICES, FIXTURES, cases, close, needs_fixtures, same_json
 from media import write_audio
+from refzoo.loaders.tokenizers.embedding_end import mend_end_token
+from refzoo.loaders.weights import skeleton
+from refzoo.models import EmbedderConfig, RerankerConfig
+from refzoo.tiny_models import tiny_model
 from systemone import template_rows
 
 pytestmark = needs_fixtures
@@ -55,6 +60,18 @@ def test_qwens_vocabulary():
     chat = [{"role": "user", "content": "Hi"}]
     assert tokenizer.chat_prompt(chat) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert tokenizer.chat_prompt(chat, enable_thinking=False).endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+def test_the_heads_rows_have_the_published_lengths_in_qwens_vocabulary():
+    tokenizer = refzoo.load_tokenizer(FIXTURES / "qwen3/vocabulary.gguf")
+    backbone = replace(tiny_model("qwen3").config, vocab_size=len(tokenizer))
+    reranker = refzoo.RerankModel(skeleton(RerankerConfig(backbone=backbone)), tokenizer)
+    assert len(reranker.input_ids("What is the capital of China?", "The capital of China is Beijing.")) == 85
+    with pytest.warns(UserWarning, match="appends no end token"):
+        mend_end_token(tokenizer)
+    embedder = refzoo.EmbeddingModel(skeleton(EmbedderConfig(backbone=backbone)), tokenizer)
+    ids = embedder.input_ids("What is the capital of China?", "query")
+    assert (len(ids), ids[-1]) == (27, 151643)
 
 
 @pytest.mark.parametrize("device", DEVICES)

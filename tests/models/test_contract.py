@@ -1,6 +1,8 @@
-"""The contract of a backbone, over every family in the registry, under the language head and the decision head."""
+"""The contract of a backbone, over every family in the registry, under each head."""
 
+import re
 import warnings
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -15,15 +17,23 @@ from refzoo.decision.branches import option_logits
 from refzoo.decision.questions import Row
 from refzoo.fast.cpu.fusions import BLOCKS
 from refzoo.loaders.families import FAMILIES
+from refzoo.loaders.registry import architecture_of
+from refzoo.ops import Experts
 from refzoo.tiny_models import tiny_model
 from training_data import CHATS, DECISIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:no other runtime", "ignore:the score bias", "ignore:upstream llama.cpp")
 IDS = torch.randint(400, (3, 70), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPTS = [IDS[0], IDS[1][:1], IDS[2][:33]]
+# A family's tiny config leaves out whatever else the family can do.
+BACKBONES = {name: family.tiny for name, family in FAMILIES.items()} | {
+    "qwen3_moe, mixed": replace(
+        FAMILIES["qwen3_moe"].tiny, norm_topk_prob=False, mlp_only_layers=(0,), sliding_window=7
+    ),
+}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=BACKBONES)
 def family(request):
     return request.param
 
@@ -34,11 +44,17 @@ def device(request):
 
 
 def under(head, family, device="cpu"):
-    model = tiny_model(family) if head == "text" else tiny_model("decision2", backbone=FAMILIES[family].tiny)
-    if head == "decision":  # A decision model has no output matrix that could be apart from the embedding.
-        model.module.config = replace(model.config, backbone=replace(model.config.backbone, tie_word_embeddings=True))
+    backbone = BACKBONES[family]
+    if head == "text":
+        model = tiny_model(backbone.model_type, **vars(backbone))
+    else:  # There is then no output matrix that could be apart from the embedding.
+        model = tiny_model(head, backbone=replace(backbone, tie_word_embeddings=True))
     model.module.to(device)
     return model
+
+
+def fits_a_gguf(model):
+    return not architecture_of(model.config).lost_in_gguf(model.config)
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +64,15 @@ def language(family, device):
 
 @pytest.fixture(scope="module", params=["text", "decision"])
 def files(request, family, tmp_path_factory):
-    """The model, and its files by type."""
+    """The model, and its files by type. Where a GGUF would lose its maths, folders stand in."""
     root = tmp_path_factory.mktemp(family)
     model = under(request.param, family)
-    names = {None: "folder", "f32": "f32.gguf", "q8_0": "q8_0.gguf"}
-    return model, {quant: model.save(root / name, quant) for quant, name in names.items()}
+    folder = model.save(root / "folder")
+    if fits_a_gguf(model):
+        return model, {None: folder, "f32": model.save(root / "f32.gguf"), "low": model.save(root / "low.gguf", "q8_0")}
+    with pytest.raises(refzoo.RefzooError, match="save a folder"):
+        model.save(root / "f32.gguf")
+    return model, {None: folder, "f32": folder, "low": model.save(root / "low", "bf16")}
 
 
 def same_logits(ours, theirs):
@@ -142,9 +162,22 @@ def test_saved_equals_loaded(files, quant):
 
 
 def test_packed_equals_dense(files):
-    dense, packed = (refzoo.load(files[1]["q8_0"], packed=packed) for packed in (False, True))
+    dense, packed = (refzoo.load(files[1]["low"], packed=packed) for packed in (False, True))
     assert packed.packed
     assert nmse(outputs(packed), outputs(dense)) < 1e-10
+
+
+@pytest.mark.filterwarnings("ignore:transformers has no classifier")
+@pytest.mark.parametrize("head", ["embedder", "reranker", "classifier"])
+def test_a_pooled_head_is_the_same_padded_alone_and_saved(family, head, tmp_path):
+    model = under(head, family)
+    with torch.no_grad():
+        padded = model.module(pad_right(PROMPTS), torch.tensor([len(row) for row in PROMPTS]))
+        same_logits(padded, torch.cat([model.module(torch.tensor([row])) for row in PROMPTS]))
+    for name in ("folder", "f32.gguf") if fits_a_gguf(model) else ("folder",):
+        loaded = refzoo.load(model.save(tmp_path / name))
+        assert loaded.config == model.config
+        same_logits(outputs(loaded), outputs(model))
 
 
 def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
@@ -155,7 +188,9 @@ def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
         warnings.simplefilter("always")
         assert model.generate(PROMPTS, 6) == expected
     assert all("does not know" in str(warning.message) for warning in said)
-    assert len(said) == (0 if all(type(block) in BLOCKS for block in model.module.model.layers) else 1)
+    has_experts = any(isinstance(module, Experts) for module in model.module.modules())
+    is_known = all(type(block) in BLOCKS for block in model.module.model.layers) and not has_experts
+    assert len(said) == (0 if is_known else 1)
 
 
 def test_a_golden_replays_and_finds_a_fault(files, tmp_path):
@@ -180,12 +215,14 @@ def test_a_float64_golden_rounds_nothing_in_its_cache(family, tmp_path):
 @pytest.mark.parametrize("task", ["text", "decision"])
 def test_lora_trains_every_block_and_exports(family, task, tmp_path):
     base = under("text", family)
-    result = refzoo.finetune(
-        base, CHATS if task == "text" else DECISIONS[:2], tmp_path / "out.gguf", task=task, lr=1e-3
-    )
+    out = tmp_path / ("out.gguf" if fits_a_gguf(base) else "out")
+    result = refzoo.finetune(base, CHATS if task == "text" else DECISIONS[:2], out, task=task, lr=1e-3)
     assert result.last_epoch_loss < result.first_epoch_loss
     assert result.export["largest_probability_change"] < 1e-4
-    tuned = refzoo.load(tmp_path / "out.gguf").module.model.layers
+    tuned = refzoo.load(out).module.model.layers
+    changed = Counter()
     for path, layer in base.module.model.layers.named_modules():
         if isinstance(layer, torch.nn.Linear):
-            assert not torch.equal(layer.weight, tuned.get_submodule(path).weight), path
+            role = re.sub(r"experts\.\d+", "experts", path)  # An expert that no scored token chose learns nothing.
+            changed[role] += not torch.equal(layer.weight, tuned.get_submodule(path).weight)
+    assert [role for role, count in changed.items() if not count] == []
