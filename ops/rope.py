@@ -94,6 +94,11 @@ class RopeConfig:
         if self.factors is not None:  # A list would make the config unhashable.
             object.__setattr__(self, "factors", tuple(self.factors))
 
+    def __repr__(self) -> str:
+        """LongRoPE is rare, so it shows only where it is set."""
+        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name != "longrope" or value]
+        return f"RopeConfig({', '.join(shown)})"
+
     @property
     def magnitude(self) -> float:
         """What cos and sin are multiplied by."""

@@ -99,16 +99,19 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, factor):
 @pytest.mark.parametrize(
     ("architecture", "file", "changes", "message"),
     [
-        ("qwen3", "config.json", {"model_type": "qwen3_5_moe_text"}, "mixtures of experts"),
+        ("qwen3", "config.json", {"model_type": "qwen3_next"}, "qwen3_next"),
         ("qwen3_5", "config.json", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5", "config.json", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5", "config.json", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
         ("qwen3_5", "config.json", {"num_hidden_layers": 10**9}, "layers"),
-        ("qwen3", "config.json", {"model_type": "qwen3_moe"}, "mixtures of experts"),
-        ("qwen3", "config.json", {"architectures": ["Qwen3ForSequenceClassification"]}, "classifier"),
-        ("qwen3", "config.json", {"use_sliding_window": True, "sliding_window": 8}, "sliding"),
-        ("qwen3", "config.json", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
-        ("qwen3", "config.json", {"rope_scaling": {"type": "longrope"}}, "LongRoPE"),
+        ("qwen3", "config.json", {"num_experts": 8}, "num_experts"),
+        ("qwen3_moe", "config.json", {"num_experts_per_tok": 6}, "6 of 5 experts"),
+        ("qwen3_moe", "config.json", {"num_local_experts": 6}, "num_local_experts"),
+        ("qwen3_moe", "config.json", {"num_experts": 10**9}, "experts"),
+        ("qwen3", "config.json", {"architectures": ["Qwen3ForSequenceClassification"]}, "missing.*score"),
+        ("llama", "config.json", {"sliding_window": 8}, "sliding"),
+        ("qwen3", "config.json", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("qwen3", "config.json", {"rope_scaling": {"type": "longrope"}}, "short_factor"),
         ("qwen3", "config.json", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ("qwen3", "config.json", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
         ("qwen3", "config.json", {"hidden_act": "gelu"}, "hidden_act"),
@@ -136,15 +139,15 @@ def test_folder_settings_are_refused_by_name(folder, architecture, file, changes
 @pytest.mark.parametrize(
     ("architecture", "keys", "message"),
     [
-        ("qwen3", {"general.architecture": "qwen35moe"}, "experts"),
+        ("qwen3", {"general.architecture": "qwen3next"}, "qwen3next"),
+        ("qwen3_moe", {"qwen3moe.expert_weights_scale": 2.5}, "expert_weights_scale"),
         ("qwen3_5", {"qwen35.ssm.v_head_reordered": False}, "v_head_reordered"),
         ("qwen3_5", {"prism.hadamard.size": 64}, "prism.hadamard.size"),
         ("qwen3_5", {"qwen35.decision.type": "another"}, "decision.type"),
         ("qwen3_5", {"qwen35.nextn_predict_layers": 3}, "nextn_predict_layers"),
         ("qwen3", {"general.architecture": "cohere-transcribe"}, "CrispASR"),
         ("qwen3", {"general.type": "adapter"}, "adapter"),
-        ("llama", {"llama.expert_count": 8}, "experts"),
-        ("qwen3", {"qwen3.attention.sliding_window": 8}, "sliding"),
+        ("llama", {"llama.expert_count": 8}, "expert_count"),
         ("qwen3", {"qwen3.rope.scaling.type": "longrope"}, "LongRoPE"),
         ("qwen3", {"qwen3.rope.freq_base": None}, "freq_base"),
         ("qwen3", {"qwen3.attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
@@ -240,3 +243,12 @@ def test_a_sentencepiece_llama_is_tokenized_as_transformers_does(tmp_path, legac
     assert refzoo.load_tokenizer(with_bos).encode(text) == [4, *model.tokenizer.encode(text)]
     with refzoo.patch(model.module, {"lm_head": torch.eye(512)[model.tokenizer.token_id("▁the")]}):
         assert model.generate("it is", 2).text == " the the"
+
+
+def test_a_window_that_its_own_runtime_ignores_is_ignored_with_a_warning(tiny, folder, tmp_path):
+    file = edit_gguf(tiny("qwen3", "f32"), tmp_path / "edited.gguf", {"qwen3.attention.sliding_window": 2})
+    switched_off = folder("qwen3")
+    edit_json(switched_off / "config.json", sliding_window=2, layer_types=["full_attention", "sliding_attention"])
+    for source in (file, switched_off):
+        with pytest.warns(UserWarning, match="window"):
+            assert refzoo.load_config(source).sliding_window is None

@@ -5,7 +5,6 @@ import importlib
 import sys
 import warnings
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -124,7 +123,9 @@ EDITS = {
     "own forward": lambda m, _: setattr(m.model.layers[1].mlp, "forward", torch.neg),
     "class's forward": lambda _, patch: patch.setattr(RMSNorm, "forward", lambda self, x: x * self.weight.flip(0)),
     "class's method": lambda _, patch: patch.setattr(Attention, "_sdpa", late_window),
-    "imported function": lambda _, patch: patch.setattr(qwen3, "attend_placed", partial(attend_placed, window=16)),
+    "imported function": lambda _, patch: patch.setattr(
+        qwen3, "attend_placed", lambda *given: attend_placed(*given[:5], 16)
+    ),
     "method of no module": lambda _, patch: patch.setattr(Placement, "mask", late_mask),
     "PyTorch's function": lambda _, patch: patch.setattr(F, "scaled_dot_product_attention", late_sdpa),
     "hook": lambda m, _: m.model.norm.register_forward_hook(lambda *call: -call[-1]),
