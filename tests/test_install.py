@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 import refzoo
 from helpers import JFK, REQUEST, ROOT, SMOL, same_json
-from refzoo import extras
+from refzoo.loaders import extras
 
 FOLDERS = {"zoo": "refzoo", "ops": "refzoo/ops", "models": "refzoo/models", "loaders": "refzoo/loaders"}
 GIT_URL = f"git+{ROOT.resolve().as_uri()}"

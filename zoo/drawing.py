@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
+from refzoo.loaders.extras import require_extra
+
 from .display import shorten
-from .extras import require_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

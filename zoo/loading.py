@@ -13,6 +13,7 @@ from refzoo.loaders.checkpoint import BaseName, Checkpoint
 from refzoo.loaders.containers.sources import Source, open_source, resolve_source
 from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
+from refzoo.loaders.extras import require_extra
 from refzoo.loaders.memory import require_memory
 from refzoo.loaders.opening import open_tokenizer, read_checkpoint, read_tokenizer
 from refzoo.loaders.other_keys import read_other_keys
@@ -29,7 +30,6 @@ from .classifying.classifying import ClassifierModel
 from .classifying.reranking import RerankModel
 from .decision.answering import DecisionModel
 from .embedding.embedding import EmbeddingModel
-from .extras import require_extra
 from .fast.cpu.dense import speed_up_rows
 from .fast.packed import pack, packed_bytes
 from .model import AnyModel, Model, can_fuse, require_fusable

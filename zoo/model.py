@@ -13,6 +13,7 @@ from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name
 from refzoo.loaders.edits import EDITS_LISTED, other_settings
+from refzoo.loaders.extras import require_extra
 from refzoo.loaders.other_keys import OtherKeys
 from refzoo.loaders.registry import Task
 from refzoo.loaders.saving import save
@@ -22,7 +23,6 @@ from refzoo.models import Decodable, ModelConfig, ModelModule
 from refzoo.ops.errors import RefzooError
 
 from .display import Shown, facts
-from .extras import require_extra
 from .fast.cuda.graph_step import GraphStep
 from .fast.packed import Packed
 from .steps import PREFILL_TOKENS, CachedStep

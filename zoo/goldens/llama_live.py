@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.sources import open_source
+from refzoo.loaders.extras import require_extra
 from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.registry import architecture_of
 from refzoo.ops.errors import blame, require
 
-from ..extras import require_extra
 from .inputs import Pass
 from .tasks import RUNS
 

@@ -7,13 +7,13 @@ from typing import Unpack
 import torch
 
 from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.extras import require_extra
 from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
 from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.saving import check_target, save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
-from ..extras import require_extra
 from ..loading import Device, as_model, chosen_context, load, parse_device
 from ..model import AnyModel, Model
 from .base_task import AnyTask, Example

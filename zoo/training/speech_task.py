@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
+from refzoo.loaders.extras import require_extra
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import CohereAsr
 from refzoo.models.conformer import SUBSAMPLING
@@ -17,7 +18,6 @@ from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.log_mel import HOP
 from refzoo.ops.norms import FrozenBatchNorm
 
-from ..extras import require_extra
 from ..speech.audio import Audio, chunks, read_audio
 from ..speech.transcribing import SpeechModel, pad_clips
 from ..speech.transcript import Transcript
