@@ -57,6 +57,13 @@ class Checkpoint:
     mend_tokenizer: Callable[[Tokenizer], None] | None = None  # for the file's own, where it may have a known fault
 
 
+class Quantised(NamedTuple):
+    """Tensors that another program has quantised. A GGUF takes their bytes in place of the export's own values."""
+
+    file_type: int  # for `general.file_type`
+    tensors: Mapping[str, Stored]  # by the GGUF's names
+
+
 @dataclass(frozen=True)
 class Export(Generic[Config]):
     config: Config
@@ -66,6 +73,7 @@ class Export(Generic[Config]):
     tokenizer: Tokenizer
     metadata: dict[str, Any]
     other_keys: OtherKeys = field(default_factory=OtherKeys)
+    quantised: Quantised | None = None
 
 
 class Dialect(Protocol[Container, Written]):

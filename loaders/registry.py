@@ -63,7 +63,8 @@ class Architecture(Generic[Config]):
     lost_in_gguf: Callable[[Config], list[str]] = lambda config: []  # what no GGUF can say of such a model
     also_reads: tuple[Task, ...] = ()  # the tasks whose files can be opened for this one, if the user says so
     tie: Tie | None = None
-    quantiser: str = "llama-quantize {source} {target} {kind}"  # the command for the types that refzoo does not write
+    # The command that quantises such a file by hand, where the usual builds of a tool can.
+    quantiser: str | None = "llama-quantize {options}{source} {target} {kind}"
 
 
 def _language_model(config: DecoderConfig) -> CausalLM:
@@ -79,6 +80,7 @@ ARCHITECTURES: tuple[Architecture[Any], ...] = (
         folder=decision_package,
         gguf=decision_gguf,
         lost_in_gguf=lambda config: text_gguf.lost_maths(config.backbone),
+        quantiser=None,
     ),
     Architecture(
         task="rerank",

@@ -14,7 +14,7 @@ import gguf
 import torch
 from torch import Tensor, nn
 
-from refzoo.models import ModelConfig, ModelModule, TiedConfig
+from refzoo.models import ModelConfig, ModelModule, TiedConfig, backbone_of
 from refzoo.ops.errors import RefzooError, blame, require
 from refzoo.ops.watching import is_watched
 
@@ -28,15 +28,18 @@ from .containers.sources import Source
 from .containers.user_paths import user_path
 from .dtypes import KINDS, find_dtype
 from .edits import EDITS_LISTED, edits, has_weight
+from .extras import require_extra
 from .other_keys import OtherKeys
 from .plain_numbers import plain_tree
-from .registry import ARCHITECTURES, Task, Tie, architecture_of
+from .quantiser import ALIASES, LLAMA_KINDS, NEED_IMPORTANCES, quantised, require_room
+from .registry import Task, Tie, architecture_of
 from .replaceable import own_tokenizer_files, replaced_files, require_model_file
 from .tokenizers.tokenizer import Tokenizer
 from .weights import report_faults, skeleton
 from .wrappers import unwrapped_tree
 
 FLOAT_KINDS = ("F32", "F16", "BF16")
+OWN_KINDS = FLOAT_KINDS + BLOCK_KINDS  # those that need no other program
 
 
 def is_gguf(path: Path) -> bool:
@@ -63,12 +66,13 @@ def check_target(
         is_weights = path.suffix.lower() == ".safetensors"
         require(not is_weights, "weights alone are not a checkpoint; give a folder or a .gguf name")
         if is_gguf(path):
-            _require_writable(file_destination(path).parent)
+            folder = _require_writable(file_destination(path).parent)
             require_model_file(path)
             lost = architecture.lost_in_gguf(config)
             require(not lost, f"a GGUF would lose {', and '.join(lost)}; save a folder instead")
-            if kind is not None:
-                require(kind in FLOAT_KINDS + BLOCK_KINDS, _other_tool(path, kind, task))
+            if kind is not None and kind not in OWN_KINDS:
+                _require_llama_cpp(path, kind, config)
+                require_room(config, folder)
         else:
             _check_folder(path, task, tokenizer)
             cause = f"a folder holds {', '.join(FLOAT_KINDS)}"
@@ -78,7 +82,8 @@ def check_target(
 
 def _kind(quant: str) -> str:
     dtype = find_dtype(quant)
-    return KINDS[dtype] if dtype else str(quant).upper()
+    name = str(quant).upper()
+    return KINDS[dtype] if dtype else ALIASES.get(name, name)
 
 
 def _check_folder(path: Path, task: Task, tokenizer: Tokenizer | None) -> None:
@@ -94,19 +99,39 @@ def _check_folder(path: Path, task: Task, tokenizer: Tokenizer | None) -> None:
     replaced_files(path, (), task, own_tokenizer_files(path, tokenizer))
 
 
-def _require_writable(folder: Path) -> None:
+def _require_writable(folder: Path) -> Path:
+    """Gives the nearest folder that exists."""
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}")
+    return nearest
 
 
-def _other_tool(path: Path, kind: str, task: Task) -> str:
-    if f"MOSTLY_{kind}" not in gguf.LlamaFileType.__members__ and kind not in gguf.GGMLQuantizationType.__members__:
-        return f"the type {kind} is unknown; refzoo writes {', '.join(FLOAT_KINDS + BLOCK_KINDS)}"
+def _require_llama_cpp(path: Path, kind: str, config: ModelConfig) -> None:
+    """Refuses a type that llama.cpp's quantiser cannot make of this model here, and says what else would."""
+    is_text = backbone_of(config) is not None
+    written = OWN_KINDS + LLAMA_KINDS if is_text else OWN_KINDS
+    choices = f"refzoo writes {', '.join(written)}"
+    is_known = f"MOSTLY_{kind}" in gguf.LlamaFileType.__members__ or kind in gguf.GGMLQuantizationType.__members__
+    require(is_known, f"the type {kind} is unknown; {choices}")
+    if is_text and kind in NEED_IMPORTANCES:
+        by_hand = _by_hand(path, kind, config, "--imatrix imatrix.gguf ")
+        raise RefzooError(f"{kind} needs an importance matrix, which refzoo does not make; {choices}{by_hand}")
+    by_hand = _by_hand(path, kind, config)
+    require(kind in written, f"refzoo does not write {kind} for this model; {choices}{by_hand}")
+    try:
+        require_extra("llama", f"writing {kind}")
+    except RefzooError as error:
+        raise RefzooError(f"{error}{by_hand}") from None
+
+
+def _by_hand(path: Path, kind: str, config: ModelConfig, options: str = "") -> str:
+    """Lines to end a refusal with. There are none where no tool would take the file or the type."""
+    quantiser = architecture_of(config).quantiser
+    if quantiser is None or f"MOSTLY_{kind}" not in gguf.LlamaFileType.__members__:
+        return ""
     first = shlex.quote(str(path.with_suffix(".f32.gguf")))
-    final = shlex.quote(str(path))
-    quantiser = next(known.quantiser for known in ARCHITECTURES if known.task == task)
-    command = quantiser.format(source=first, target=final, kind=kind)
-    return f"refzoo does not write {kind}. Save {first} as F32, then run:\n  {command}"
+    command = quantiser.format(options=options, source=first, target=shlex.quote(str(path)), kind=kind)
+    return f"\nOr save {first} as F32, then run:\n  {command}"
 
 
 def save(
@@ -141,8 +166,7 @@ def save(
         kind = kind or (kept if kept in FLOAT_KINDS else "F32")
         export = Export(config, shapes, tensor, kind, tokenizer, plain_tree(metadata), other_keys or OtherKeys())
         if is_gguf(path):
-            with replacing_file(path) as file:
-                architecture.gguf.write(export, file)
+            _write_gguf(export, path)
         else:
             tokenizer_files = own_tokenizer_files(path, tokenizer)
             leaving = partial(replaced_files, task=architecture.task, tokenizer_files=tokenizer_files)
@@ -153,6 +177,16 @@ def save(
         cause = f"a checkpoint holds the config and the weights, and so not these edits ({len(lost)})"
         warnings.warn(f"{path}: {cause}: {'; '.join(lost[:EDITS_LISTED])}", stacklevel=3)
     return path
+
+
+def _write_gguf(export: Export[ModelConfig], path: Path) -> None:
+    dialect = architecture_of(export.config).gguf
+    with replacing_file(path) as file:
+        if export.kind in OWN_KINDS:
+            dialect.write(export, file)
+        else:
+            with quantised(export, file.parent) as ready:
+                dialect.write(ready, file)
 
 
 def _is_tied(tie: Tie, config: TiedConfig, tensor: Callable[[str], Tensor]) -> bool:

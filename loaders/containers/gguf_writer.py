@@ -32,6 +32,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     kind: str
     values: Callable[[], Tensor]
+    is_encoded: bool = False  # `values` gives the very bytes to store.
 
 
 def plain_entry(values: Tensor, kind: str = "F32") -> Entry:
@@ -42,7 +43,7 @@ def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tenso
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
         _add_key(writer, key, value)
-    for name, (shape, kind, _) in tensors.items():
+    for name, (shape, kind, *_) in tensors.items():
         values, size = block_size(kind)
         nbytes = prod(shape) // values * size
         writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, gguf.GGMLQuantizationType[kind])
@@ -51,7 +52,8 @@ def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tenso
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, entry in progress("Writing", "tensors", tensors.items()):
-            writer.write_tensor_data(_encode(name, entry.values(), entry.kind))
+            data = entry.values().numpy() if entry.is_encoded else _encode(name, entry.values(), entry.kind)
+            writer.write_tensor_data(data)
     finally:
         writer.close()
 

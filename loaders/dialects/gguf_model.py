@@ -57,7 +57,12 @@ def write_model(
     export: Export[Config], path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, Entry]
 ) -> None:
     """Writes a model's `keys` between the `general.` ones and the other keys that its source had."""
-    file_type = gguf.LlamaFileType["ALL_F32" if export.kind == "F32" else f"MOSTLY_{export.kind}"]
+    file_type: int = gguf.LlamaFileType["ALL_F32" if export.kind == "F32" else f"MOSTLY_{export.kind}"]
+    if export.quantised:
+        file_type = export.quantised.file_type
+        tensors = dict(tensors)
+        for name, stored in export.quantised.tensors.items():
+            tensors[name] = Entry(tensors[name].shape, stored.kind, stored.raw, is_encoded=True)
     general = describing(export.metadata) | {
         "type": "model",
         "file_type": int(file_type),

@@ -103,12 +103,6 @@ def test_with_no_quant_the_dtype_is_kept(tiny, tmp_path):
     same_model(refzoo.load(model.save(tmp_path / "file.gguf"), dtype="bf16"), model)
 
 
-def test_a_k_type_gives_the_command(tiny, tmp_path, cli):
-    run = cli("convert", tiny("qwen3"), tmp_path / "my model.gguf", "--quant", "q4_k_m")
-    assert run.status == 2
-    assert f"llama-quantize '{tmp_path}/my model.f32.gguf' '{tmp_path}/my model.gguf' Q4_K_M" in run.err
-
-
 def test_an_untied_speech_head_is_not_dropped(tmp_path):
     model = tiny_model("cohere_asr", tie_word_embeddings=False)
     with pytest.raises(RefzooError, match="differs from the embedding"):

@@ -25,7 +25,13 @@ Fused = Annotated[bool | None, Option(help="Decode in compiled code, on the CPU.
 Tokenizer = Annotated[str | None, Option(help="Take the tokenizer from this file, folder or hub id.")]
 CudaGraph = Annotated[bool, Option("--cuda-graph", help="Decode as a CUDA graph. Not yet run on a GPU.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
-Quant = Annotated[str | None, Option(help="f32, f16 or bf16; for a GGUF also q8_0, q5_1, q5_0, q4_1 or q4_0.")]
+Quant = Annotated[
+    str | None,
+    Option(
+        help="f32, f16 or bf16; for a GGUF also q8_0, q5_1, q5_0, q4_1 or q4_0, "
+        "and with the extra 'llama' the K and I types, such as q4_k_m, q6_k or iq4_xs."
+    ),
+]
 Language = Annotated[str, Option(help="The spoken language, such as en or de.")]
 Punctuation = Annotated[bool, Option(help="Ask for punctuation and capitals.")]
 Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as transformers does.")]
