@@ -58,12 +58,16 @@ def require_utf8(text: str) -> str:
 
 def read_records(path: Path) -> Records:
     """The records of JSON Lines, the items of a JSON list, or a lone document."""
-    lines = text_lines(path)
+    return records_in(text_lines(path), path)
+
+
+def records_in(lines: Iterator[str], path: Path) -> Records:
+    """The same, from the lines of a file that is already open."""
     head = _read_head(lines)
     document = _parse("".join(head))
     filled = [line for line in head if line.strip()]
     if _is_json_lines(path, filled, document):
-        return Records("line", _line_records(chain(head, lines)))
+        return Records("line", line_records(chain(head, lines)))
     require(filled, f"{path}: the file is empty")
     if isinstance(document, RefzooError):
         raise RefzooError(f"{path}: {document}")
@@ -91,7 +95,7 @@ def _parse(text: str) -> Any:
         return error
 
 
-def _line_records(lines: Iterable[str]) -> Iterator[Record]:
+def line_records(lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip(BLANKS):
             yield Record(number, _parse(line))

@@ -7,7 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 
 import typer
 
-from . import checking, deciding, files, generating, training, transcribing
+from . import checking, deciding, files, generating, pooling, training, transcribing
 from .printing import BAD_INPUT, StandardOutput, StandardStream, print_error, print_warning
 
 app = typer.Typer(
@@ -23,6 +23,9 @@ for command in (
     files.inspect,
     generating.generate,
     deciding.decide,
+    pooling.embed,
+    pooling.rerank,
+    pooling.classify,
     transcribing.transcribe,
     files.convert,
     files.tiny,

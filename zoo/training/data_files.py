@@ -4,7 +4,7 @@ import csv
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,7 +67,7 @@ def read_rows(data: Data, columns: Sequence[str]) -> Rows:
     if path.suffix.lower() in TABLE_SUFFIXES:
         lines = list(text_lines(path))
         with blame(path):
-            return Rows(str(path), path.parent, "line", list(_table_records(lines, columns)))
+            return Rows(str(path), path.parent, "line", list(table_records(lines, columns)))
     unit, records = read_records(path)
     return Rows(str(path), path.parent, unit or "line", list(records))
 
@@ -76,11 +76,11 @@ def _names(cells: Sequence[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _find_header(lines: Sequence[str], columns: Sequence[str]) -> Header:
+def find_header(lines: Sequence[str], columns: Sequence[str], delimiters: str = DELIMITERS) -> Header:
     """The first line that names the columns."""
     for index, line in enumerate(lines[:TITLE_LINES]):
         require_utf8(line)
-        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+        for delimiter in sorted(delimiters, key=line.count, reverse=True):
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 if set(columns) <= set(_names(cells)):
@@ -90,23 +90,28 @@ def _find_header(lines: Sequence[str], columns: Sequence[str]) -> Header:
     raise RefzooError(f"{cause}; a data file is a table with a header, or JSON Lines")
 
 
-def _table_records(lines: Sequence[str], columns: Sequence[str]) -> Iterator[Record]:
-    lines_above, delimiter = _find_header(lines, columns)
+def table_records(lines: Iterable[str], columns: Sequence[str], delimiters: str = DELIMITERS) -> Iterator[Record]:
+    """Reads a line at a time. A header with one column is taken to have the first of the `delimiters`."""
+    rest = iter(lines)
+    head = list(islice(rest, TITLE_LINES))
+    lines_above, delimiter = find_header(head, columns, delimiters)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    reader = csv.reader(lines[lines_above:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(chain(head[lines_above:], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         names = _names(next(reader))
     except csv.Error as error:
         raise RefzooError(f"the quotes of its header do not pair up ({error})") from None
     for column in columns:
         require(names.count(column) == 1, f"two columns are named {column}")
-    while lines_above + reader.line_num < len(lines):
+    while True:
         number = lines_above + reader.line_num + 1
         try:
             cells = [require_utf8(cell).strip() for cell in next(reader)]
-            repeats_header = _names(cells) == names  # Files that were joined do that.
+            repeats_header = len(names) > 1 and _names(cells) == names  # Files that were joined do that.
             if any(cells) and not repeats_header:
                 yield Record(number, _table_row(cells, names, delimiter))
+        except StopIteration:
+            return
         except csv.Error as error:
             yield Record(number, RefzooError(f"its quotes do not pair up ({error})"))
         except RefzooError as error:
