@@ -26,7 +26,7 @@ from refzoo.decision.questions import Row
 from refzoo.loaders.containers.sources import open_source
 from refzoo.models import CohereAsrConfig, ConformerConfig
 from refzoo.tiny_models import tiny_model
-from refzoo.training.methods import with_new_head
+from refzoo.training.new_heads import with_decision_head
 from timing import interleaved, read_memory, report
 
 STEPS = 16
@@ -100,7 +100,7 @@ def qwen3_5():
 
 def eight_questions(work, model, theirs):
     """Each question has 60 tokens of its own."""
-    module = with_new_head(model).module
+    module = with_decision_head(model).module
     rows = [Row(prompt(1000)[0].tolist() + question.tolist(), [1020, 1032, 1044]) for question in prompt(60, 8)]
 
     @torch.inference_mode()

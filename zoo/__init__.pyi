@@ -29,6 +29,8 @@ from .steps import CachedStep as CachedStep
 from .text.generation import Generation as Generation
 from .text.language import LanguageModel as LanguageModel
 from .tiny_models import tiny as tiny
+from .training.balance import balance_loss as balance_loss
+from .training.balance import router_logits as router_logits
 from .training.calibration import calibrate as calibrate
 from .training.evaluation import drift as drift
 from .training.evaluation import evaluate as evaluate

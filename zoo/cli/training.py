@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Base, Device, DType, Fused, Json, Model, Packed, Quant, Revision, Tokenizer
+from .common import Base, Context, Device, DType, Fused, Json, Model, Packed, Quant, Revision, Task, Tokenizer
 from .printing import show
 
 DataFile = Annotated[Path, Argument(help="JSON Lines, a JSON list, CSV or TSV.")]
@@ -23,11 +23,11 @@ def finetune(
     train_file: DataFile,
     output: Output,
     method: Annotated[str, Option(help="head, lora or full.")] = "lora",
-    task: Annotated[str | None, Option(help="decision puts a new head on a language model.")] = None,
+    task: Annotated[str | None, Option(help="decision or classification puts a new head on a backbone.")] = None,
     question: Question = None,
     epochs: Annotated[int | None, Option(help="By default 30 for head, else 3.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. The default suits the method.")] = None,
-    head_lr: Annotated[float | None, Option(help="That of a decision head under lora or full.")] = None,
+    head_lr: Annotated[float | None, Option(help="That of a head under lora or full.")] = None,
     batch_size: Annotated[int, Option(help="Rows in one step, over all processes.")] = 8,
     seed: int = 0,
     rank: Annotated[int, Option(help="Of LoRA.")] = 16,
@@ -43,6 +43,7 @@ def finetune(
     device: Annotated[str | None, Option(help="cpu or cuda. By default, accelerate's choice.")] = None,
     packed: Packed = False,
     tokenizer: Tokenizer = None,
+    context: Context = None,
     as_json: Json = False,
 ) -> None:
     """Train a model and export it. Run again after a kill, it resumes."""
@@ -71,6 +72,7 @@ def finetune(
         save_every=save_every,
         revision=revision,
         base=base,
+        context=context,
     )
     if os.environ.get("RANK", "0") == "0":  # Under `accelerate launch`, only one process prints.
         show(as_json, result)
@@ -87,9 +89,11 @@ def evaluate(
     packed: Packed = False,
     fused: Fused = None,
     tokenizer: Tokenizer = None,
+    context: Context = None,
+    task: Task = None,
     as_json: Json = False,
 ) -> None:
-    """Measure accuracy (decisions), word error rate (speech) or perplexity (text)."""
+    """Measure accuracy (decisions, classifiers), word error rate (speech) or perplexity (text)."""
     figures = refzoo.evaluate(
         model,
         test_file,
@@ -101,6 +105,8 @@ def evaluate(
         packed=packed,
         fused=fused,
         tokenizer=tokenizer,
+        context=context,
+        task=task,
     )
     show(as_json, figures)
 
@@ -114,11 +120,12 @@ def calibrate(
     revision: Revision = None,
     base: Base = None,
     device: Device = "cpu",
+    context: Context = None,
     as_json: Json = False,
 ) -> None:
     """Fit a decision model's temperatures on held-out rows."""
     figures = refzoo.calibrate(
-        model, held_out_file, output, quant, question, revision=revision, base=base, device=device
+        model, held_out_file, output, quant, question, revision=revision, base=base, device=device, context=context
     )
     show(as_json, figures)
 
@@ -134,6 +141,8 @@ def drift(
     other_base: Annotated[str | None, Option(help="The same for OTHER.")] = None,
     device: Device = "cpu",
     packed: Packed = False,
+    context: Context = None,
+    task: Task = None,
     as_json: Json = False,
 ) -> None:
     """Show how the answers differ between two files of one model."""
@@ -148,5 +157,7 @@ def drift(
         other_base=other_base,
         device=device,
         packed=packed,
+        context=context,
+        task=task,
     )
     show(as_json, figures)

@@ -1,13 +1,17 @@
 """What training needs to know of a kind of model."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from refzoo.models.heads import real_tokens
 from refzoo.ops.errors import RefzooError
 
+from ..batching import pad_right
 from ..model import AnyModel
+from .balance import Routing, balanced_config, router_logits, summed_routing
 from .data_files import Data
 
 Batch = dict[str, Tensor]
@@ -34,6 +38,27 @@ class Example(Protocol):
         """All that it teaches. A run's name hashes the `repr` of this, so that must never change."""
 
 
+class Start(NamedTuple):
+    """What fine-tuning starts from."""
+
+    model: AnyModel
+    data: Data  # A task that had to look at the rows hands them on, since a pipe or a generator gives them only once.
+
+
+class Outcome(NamedTuple):
+    """Of one batch."""
+
+    own_loss: Tensor
+    routing: Routing | None  # None where there is no balance loss
+
+
+def padded_ids(rows: Sequence[Sequence[int]], device: torch.device) -> Batch:
+    """`ids` [B, T], and `real` [B, T], which is False on the padding."""
+    ids = pad_right(rows, 0, device)
+    lengths = torch.tensor([len(row) for row in rows], device=device)
+    return {"ids": ids, "real": real_tokens(ids, lengths)}
+
+
 ItsModel = TypeVar("ItsModel", bound=AnyModel)
 ItsExample = TypeVar("ItsExample", bound=Example)
 
@@ -44,14 +69,15 @@ class Task(Generic[ItsModel, ItsExample]):
     aliases: ClassVar[tuple[str, ...]] = ()  # what else users call the task
     options: ClassVar[tuple[str, ...]] = ()  # what the constructor takes after the model
     converts: ClassVar[tuple[str, ...]] = ()  # the other tasks whose models `starting_point` takes
+    unit: ClassVar[str] = "rows"  # what messages call its examples
 
     def __init__(self, model: ItsModel) -> None:
         self.model = model
 
     @classmethod
-    def starting_point(cls, model: AnyModel) -> AnyModel:
-        """The model that fine-tuning starts from. `model` is a working copy, so it may be changed."""
-        return model
+    def starting_point(cls, model: AnyModel, data: Data) -> Start:
+        """`model` is a working copy, so it may be changed."""
+        return Start(model, data)
 
     @property
     def head(self) -> nn.Module | None:
@@ -63,6 +89,11 @@ class Task(Generic[ItsModel, ItsExample]):
         """The paths of the modules that are never trained."""
         return ()
 
+    @property
+    def labels(self) -> list[str]:
+        """The names of the model's outputs, where the model has names for them."""
+        return []
+
     def read(self, data: Data, purpose: Purpose = "train") -> list[ItsExample]:
         raise NotImplementedError
 
@@ -70,7 +101,29 @@ class Task(Generic[ItsModel, ItsExample]):
         raise NotImplementedError
 
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        """The task's own loss, and in a model with experts the balance loss times its coefficient."""
+        own_loss, routing = self.run(module, batch)
+        if routing is None:
+            return own_loss
+        return own_loss + self.balance_weight * routing.balance_loss()
+
+    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
         raise NotImplementedError
+
+    @property
+    def balance_weight(self) -> float:
+        config = balanced_config(self.model.config)
+        return config.router_aux_loss_coef if config else 0.0
+
+    def run(self, module: nn.Module, batch: Batch) -> Outcome:
+        config = balanced_config(self.model.config)
+        if config is None:
+            return Outcome(self.own_loss(module, batch), None)
+        with router_logits(module) as logits:
+            own_loss = self.own_loss(module, batch)
+        if not logits:  # Only the head has run, or no layer is sparse.
+            return Outcome(own_loss, None)
+        return Outcome(own_loss, summed_routing(logits, config.num_experts_per_tok, batch.get("real")))
 
     def probabilities(self, example: ItsExample) -> Tensor:
         """[weight, choices]: the model's distribution at each of the example's scored places."""

@@ -17,7 +17,6 @@ from refzoo.ops.errors import RefzooError, blame, require
 from ..records import Record, read_records, require_utf8, text_lines
 
 T = TypeVar("T")
-Data = Source | Iterable[Mapping[str, Any]]
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # may stand above a table's header
@@ -52,6 +51,9 @@ class Rows(NamedTuple):
         return examples
 
 
+Data = Source | Iterable[Mapping[str, Any]] | Rows
+
+
 class Header(NamedTuple):
     lines_above: int
     delimiter: str
@@ -59,6 +61,8 @@ class Header(NamedTuple):
 
 def read_rows(data: Data, columns: Sequence[str]) -> Rows:
     """`columns` are those that a table must have."""
+    if isinstance(data, Rows):
+        return data
     if not isinstance(data, str | os.PathLike):
         is_rows = isinstance(data, Iterable) and not isinstance(data, Mapping)
         require(is_rows, "the data is a file name or a list of rows")
@@ -133,6 +137,11 @@ def _table_row(cells: Sequence[str], names: Sequence[str], delimiter: str) -> di
             )
             row[name] = cell
     return row
+
+
+def require_training_split(row: Mapping[str, Any]) -> None:
+    split = row.get("split", "train")
+    require(str(split).lower() == "train", f"its split is {split!r}; train only on 'train' rows")
 
 
 def boolean(value: object) -> bool | None:

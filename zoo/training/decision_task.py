@@ -27,13 +27,14 @@ from ..decision.branches import BATCH_TOKENS, option_logits
 from ..decision.questions import Row
 from ..model import AnyModel
 from ..text.language import LanguageModel
-from .base_task import Batch, Purpose, Task
-from .data_files import LISTED, Data, Rows, read_rows
+from .base_task import Batch, Purpose, Start, Task, padded_ids
+from .data_files import LISTED, Data, Rows, read_rows, require_training_split
 from .decision_rows import GivenQuestion, Labelled, is_plain, parse_row, table_question
 from .losses import decision_loss
-from .methods import with_new_head
 from .metrics import Judged, decision_metrics
+from .new_heads import with_decision_head
 from .temperatures import Scored, is_at_bound, least_log_loss
+from .trained_rows import trained_rows, trained_rows_note
 
 HEAVIEST_TERM = 1e6
 
@@ -64,6 +65,7 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
     aliases = ("decisions",)
     options = ("question", "brier", "kl")
     converts = (LanguageModel.task,)
+    unit = "questions"
 
     def __init__(
         self, model: DecisionModel, question: GivenQuestion | None = None, brier: float = 0.5, kl: float = 1.0
@@ -75,15 +77,15 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
         self._table_question: dict[str, Any] | None = None
 
     @classmethod
-    def starting_point(cls, model: AnyModel) -> DecisionModel:
+    def starting_point(cls, model: AnyModel, data: Data) -> Start:
         if isinstance(model, LanguageModel):
-            return with_new_head(model)
+            return Start(with_decision_head(model), data)
         assert isinstance(model, DecisionModel)
         if model.config.score_bias or model.config.temperatures:
             dropped = "the score bias and temperatures were fitted to the old weights, and are dropped"
             warnings.warn(dropped, stacklevel=3)
             model.module.config = replace(model.config, score_bias={}, temperatures={})
-        return model
+        return Start(model, data)
 
     @property
     def head(self) -> nn.Module:
@@ -106,8 +108,7 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
 
     def _examples(self, row: Mapping[str, Any], place: str, purpose: Purpose) -> Iterator[DecisionExample]:
         if purpose == "train":
-            split = row.get("split", "train")
-            require(str(split).lower() == "train", f"its split is {split!r}; train only on 'train' rows")
+            require_training_split(row)
         for labelled in parse_row(row, self._table_question, self.model.config.max_options):
             named = f"question {labelled.id!r}"
             if purpose != "run":
@@ -135,11 +136,11 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
             batch["candidates"] = pad_sequence([states[:-1] for states in kept], batch_first=True)
             batch["queries"] = torch.stack([states[-1] for states in kept])
         else:
-            batch["ids"] = pad_right([example.row.ids for example in examples], 0, device)
+            batch |= padded_ids([example.row.ids for example in examples], device)
             batch["query_rows"] = torch.tensor([example.row.query_row for example in examples], device=device)
         return batch
 
-    def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
         if "ids" in batch:
             logits = module(batch["ids"], batch["option_rows"], batch["query_rows"])
         else:
@@ -237,15 +238,11 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
         return {"question": self._table_question} if self._table_question else {}
 
     def trained_on(self, examples: Sequence[DecisionExample]) -> list[DecisionExample]:
-        trained = self._trained_rows()
+        trained = trained_rows(self.model)
         return [example for example in examples if trained.intersection(example.labelled.fingerprints)]
 
     def notes(self, examples: Sequence[DecisionExample]) -> dict[str, object]:
-        rows = self._trained_rows() | {example.labelled.fingerprint for example in examples}
-        notes: dict[str, object] = {"trained_rows": sorted(rows)}
+        notes = trained_rows_note(self.model, (example.labelled.fingerprint for example in examples))
         if self._table_question:
             notes["trained_question"] = json.dumps(plain_tree(self._table_question))
         return notes
-
-    def _trained_rows(self) -> set[str]:
-        return set(self.model.metadata.get("trained_rows", ()))

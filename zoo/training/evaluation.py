@@ -22,12 +22,12 @@ from .tasks import training_task
 def evaluate(
     model: AnyModel | Source, data: Data, question: GivenQuestion | None = None, **load_options: Unpack[LoadOptions]
 ) -> Figures:
-    """`accuracy` and more for decisions, `wer` and `cer` for speech, `perplexity` for text."""
+    """`accuracy` and more for decisions and classifiers, `wer` and `cer` for speech, `perplexity` for text."""
     job = training_task(as_model(model, **load_options), question=question)
     examples = job.read(data, "evaluate")
     seen = job.trained_on(examples)
     if seen:
-        warnings.warn(f"the model was trained on {len(seen)} of these {len(examples)} questions", stacklevel=2)
+        warnings.warn(f"the model was trained on {len(seen)} of these {len(examples)} {job.unit}", stacklevel=2)
     return Figures(task=job.model.task, **job.asked(), **job.measure(examples))
 
 
@@ -51,6 +51,7 @@ def drift(
     first = training_task(as_model(model, revision=revision, base=base, **load_options), question=question)
     second = training_task(as_model(other, revision=other_revision, base=other_base, **load_options), question=question)
     require(first.model.task == second.model.task, "the two models are of different kinds")
+    require(first.labels == second.labels, "the two models have different labels, so they are not files of one model")
     examples = first.read(data, "run")
     other_examples = second.read(data, "run")
     same_tokens = [example.identity for example in examples] == [example.identity for example in other_examples]

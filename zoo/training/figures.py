@@ -39,6 +39,7 @@ class Figures(Report):
 
     task: str
     question: AskedQuestion  # for rows of text and label
+    labels: list[str]  # a classifier's
 
     # From `finetune`; `calibrate` gives `output` and `temperatures`.
     output: str
@@ -48,11 +49,12 @@ class Figures(Report):
     resumed_at: int
     first_epoch_loss: float
     last_epoch_loss: float
+    last_epoch_balance_loss: float  # with experts
     log_file: str
     temperatures: dict[str, float]
     export: Differences
 
-    # From `evaluate`, for decisions.
+    # From `evaluate`, for decisions and classifiers.
     questions: int
     accuracy: float
     macro_f1: float

@@ -1,5 +1,6 @@
 """Fine-tuning from end to end: check the rows, train, export, and check the export."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -12,10 +13,12 @@ from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
 from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.saving import check_target, save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.models import backbone_of
 from refzoo.ops.errors import require
 
 from ..loading import Device, as_model, chosen_context, load, parse_device
 from ..model import AnyModel, Model
+from ..text.language import LanguageModel
 from .base_task import AnyTask, Example
 from .data_files import Data
 from .decision_rows import GivenQuestion
@@ -27,7 +30,7 @@ from .processes import Accelerator, accelerated
 from .recipe import Recipe, TrainingSettings, parse_recipe
 from .run_files import own_checkpoints, run_files
 from .run_names import name_run
-from .tasks import chosen_task, training_task
+from .tasks import as_taken_for, chosen_task, task_named, training_task
 
 # The export is checked on at most this many rows, and on about this many scored tokens.
 PROBES = 16
@@ -52,25 +55,34 @@ def finetune(
     tokenizer: Source | Tokenizer | None = None,
     revision: str | None = None,
     base: Source | None = None,
+    context: int | None = None,
     **settings: Unpack[TrainingSettings],
 ) -> Figures:
     """Trains a copy of `model` and writes it to `output`. Called again after a kill, it resumes.
 
-    `task="decision"` puts a new head on a language model. `settings` are the fields of `Recipe`, such as
-    `epochs`, `lr`, `batch_size` and `seed`. The export is float32 unless `quant` asks for less.
+    `task="decision"` or `task="classification"` puts a new head on a language model. `settings` are the fields of
+    `Recipe`, such as `epochs`, `lr`, `batch_size` and `seed`. The export is float32 unless `quant` asks for less.
     Where `model` is an adapter, the export is a whole model, with that adapter merged into its base.
     """
     recipe = parse_recipe(method, settings)
     require_extra("train", "fine-tuning", only=recipe.packages)
     device = _training_device(model, device, packed)
     with accelerated(recipe.mixed_precision, device) as accelerator, torch.random.fork_rng():
-        source = as_model(
-            model, device=accelerator.device, packed=packed, tokenizer=tokenizer, revision=revision, base=base
+        loaded = as_model(
+            model,
+            device=accelerator.device,
+            packed=packed,
+            tokenizer=tokenizer,
+            revision=revision,
+            base=base,
+            context=context,
+            task=_task_to_load(model, task),
         )
+        source = as_taken_for(loaded, task)
         kind = chosen_task(source, task)
         _require_trainable(source, recipe)
         torch.manual_seed(recipe.seed % 2**64)  # A new head and the adapters draw their first values from this.
-        trained = kind.starting_point(working_copy(source))
+        trained, data = kind.starting_point(working_copy(source), data)
         job = training_task(trained, question=question, brier=brier, kl=kl)
         _require_head(job, recipe)
         recipe = recipe.completed(new_head=trained.task != source.task)
@@ -100,6 +112,12 @@ def finetune(
     return result
 
 
+def _task_to_load(model: AnyModel | Source, task: str | None) -> str | None:
+    """Whoever names the task text means the language model in the file, whatever else the file is for."""
+    means_text = task is not None and task_named(task) == LanguageModel.task
+    return LanguageModel.task if means_text and not isinstance(model, Model) else None
+
+
 def _training_device(model: AnyModel | Source, device: Device | None, packed: bool) -> torch.device | None:
     """None leaves the choice to accelerate."""
     if device is not None:
@@ -120,7 +138,8 @@ def _require_trainable(model: AnyModel, recipe: Recipe) -> None:
 
 def _require_head(job: AnyTask, recipe: Recipe) -> None:
     if recipe.method == "head":
-        require(job.head is not None, "the method head is for decisions; use lora or full, or add --task decision")
+        advice = "use lora or full, or add --task decision or --task classification"
+        require(job.head is not None, f"the method head is for decisions and classifiers; {advice}")
 
 
 def _new_trainer(job: AnyTask, examples: Sequence[Example], recipe: Recipe, accelerator: Accelerator) -> Trainer:
@@ -140,6 +159,7 @@ def _require_room(model: AnyModel) -> None:
 
 
 def _summary(trainer: Trainer, output: Path, log_file: Path) -> Figures:
+    balance = trainer.epoch_balance_loss(trainer.epochs)
     return Figures(
         output=str(output),
         task=trainer.task.model.task,
@@ -150,6 +170,7 @@ def _summary(trainer: Trainer, output: Path, log_file: Path) -> Figures:
         resumed_at=trainer.resumed_at,
         first_epoch_loss=trainer.epoch_loss(1),
         last_epoch_loss=trainer.epoch_loss(trainer.epochs),
+        **({} if balance is None else {"last_epoch_balance_loss": balance}),
         log_file=str(log_file),
     )
 
@@ -163,10 +184,19 @@ def _export(job: AnyTask, examples: Sequence[Example], path: Path, quant: str | 
     metadata = model.metadata | {"name": path.resolve().name.removesuffix(".gguf")}
     additions = detach_adapters(model.module)
     save(model.module, model.tokenizer, metadata, path, quant, additions, model.other_keys)
+    _warn_of_long_factors(model, path)
 
     exported: AnyModel = load(path, model.device, packed=model.packed, context=chosen_context(model.config))
     after = map(training_task(exported).probabilities, probes)
     return differences(job, probes, before, after)
+
+
+def _warn_of_long_factors(model: AnyModel, path: Path) -> None:
+    """No file stores the context, and without one the export would load with LongRoPE's short factors."""
+    backbone = backbone_of(model.config)
+    if backbone and backbone.rope.longrope and backbone.rope.longrope.is_long:
+        advice = f"load it with context={backbone.context} or --context {backbone.context}"
+        warnings.warn(f"{path} was trained with LongRoPE's long factors; to run it with those, {advice}", stacklevel=4)
 
 
 def _probes(examples: Sequence[Example]) -> list[Example]:

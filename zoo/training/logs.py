@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from refzoo.loaders.containers.atomic import replacing_file
 from refzoo.loaders.containers.json_files import parse_json
@@ -18,9 +18,10 @@ class LogLine(TypedDict):
 
     step: int
     epoch: int
-    loss: float
+    loss: float  # the task's own
     lr: float
     grad_norm: float | None  # None where fp16 overflowed
+    balance_loss: NotRequired[float]  # of a model with experts, before its coefficient
 
 
 def start_log(path: Path, lines: Iterable[LogLine]) -> None:
@@ -46,6 +47,6 @@ def is_log(path: Path) -> bool:
             if is_cut_short:
                 return LINE_START.startswith(line[: len(LINE_START)])
             fields = parse_json(line)
-            if not isinstance(fields, dict) or fields.keys() != LogLine.__required_keys__:
+            if not isinstance(fields, dict) or fields.keys() - LogLine.__optional_keys__ != LogLine.__required_keys__:
                 return False
     return True

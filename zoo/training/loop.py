@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ from refzoo.ops.errors import RefzooError
 
 from ..batching import groups
 from ..decision.branches import BATCH_TOKENS
-from .base_task import AnyTask, Batch, Example
+from .balance import trained_expert_weights
+from .base_task import AnyTask, Batch, Example, Outcome
 from .checkpoints import load_checkpoint, save_checkpoint
 from .logs import LogLine, extend_log, start_log
 from .methods import checkpointing, head_weights
@@ -28,6 +30,11 @@ SAVE_SECONDS = 60
 WORK_PER_SAVE = 10  # After a slow save, training goes on for at least this many times as long.
 
 
+class StepLosses(NamedTuple):
+    own: float
+    balance: float | None  # before its coefficient
+
+
 class Objective(nn.Module):
     """The loss as a module's forward, which is what accelerate wraps."""
 
@@ -36,8 +43,8 @@ class Objective(nn.Module):
         self.task = task
         self.module = task.model.module
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.task.loss(self.module, batch)
+    def forward(self, batch: Batch) -> Outcome:
+        return self.task.run(self.module, batch)
 
 
 def _adamw(task: AnyTask, weights: Mapping[str, nn.Parameter], recipe: Recipe) -> torch.optim.AdamW:
@@ -72,7 +79,9 @@ class Trainer:
         self.log: list[LogLine] = []
         self.resumed_at = 0
         self.adamw = _adamw(task, weights, recipe)
-        self.objective, self.optimizer = accelerator.prepare(Objective(task), self.adamw)
+        self.local_objective = Objective(task)  # `prepare` lowers its precision in place, and wraps it for processes.
+        self.objective, self.optimizer = accelerator.prepare(self.local_objective, self.adamw)
+        self.expert_weights = trained_expert_weights(task.model.module)
         self._epoch_order: list[Example] = []
         self._next_save = math.inf  # by `time.monotonic`
 
@@ -80,7 +89,7 @@ class Trainer:
         """Whether the first step gives the loss that the run in `checkpoint` logged for it."""
         log = load_checkpoint(checkpoint, {}, self.adamw).get("log", list)
         self.objective.train()
-        loss = self._accumulate_gradients(0)
+        loss = self._accumulate_gradients(0).own
         self.adamw.zero_grad()
         rounding = 1e-5 if self.recipe.mixed_precision in (None, "no") else 1e-3
         return bool(log) and math.isclose(loss, log[0]["loss"], rel_tol=rounding)
@@ -118,8 +127,12 @@ class Trainer:
     def epoch_loss(self, epoch: int) -> float:
         return fmean(line["loss"] for line in self.log if line["epoch"] == epoch)
 
+    def epoch_balance_loss(self, epoch: int) -> float | None:
+        logged = [line["balance_loss"] for line in self.log if line["epoch"] == epoch and "balance_loss" in line]
+        return fmean(logged) if logged else None
+
     def _take_step(self, step: int, checkpoint: Path) -> LogLine:
-        loss = self._accumulate_gradients(step)
+        loss, balance = self._accumulate_gradients(step)
         norm = float(self.accelerator.clip_grad_norm_(self.weights.values(), self.recipe.max_grad_norm))
         # A scaler expects some gradients to overflow, and skips those updates itself.
         is_usable = math.isfinite(norm) or self.accelerator.scaler is not None
@@ -135,13 +148,16 @@ class Trainer:
             group["lr"] = group["peak"] * schedule(step, self.steps)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return LogLine(
+        line = LogLine(
             step=step + 1,
             epoch=step // self.steps_per_epoch + 1,
             loss=loss,
             lr=self.adamw.param_groups[0]["lr"],
             grad_norm=norm if math.isfinite(norm) else None,
         )
+        if balance is not None:
+            line["balance_loss"] = balance
+        return line
 
     def _is_save_due(self, step: int) -> bool:
         if not self.accelerator.is_main_process or step == self.resumed_at:
@@ -158,22 +174,57 @@ class Trainer:
         finished = time.monotonic()
         self._next_save = finished + max(SAVE_SECONDS, WORK_PER_SAVE * (finished - started))
 
-    def _accumulate_gradients(self, step: int) -> float:
-        """Gives the step's mean loss. Its gradient is the same however the rows are spread over processes and parts."""
+    def _accumulate_gradients(self, step: int) -> StepLosses:
+        """The step's losses and gradient are the same however its rows are spread over processes and parts."""
         accelerator = self.accelerator
         rows = self._rows(step)
         parts = self._own_parts(rows)
-        torch.manual_seed(random.Random(f"{self.recipe.seed} {step} {accelerator.process_index}").getrandbits(63))
-        mean = torch.zeros((), device=accelerator.device)
+        all_choices = self._count_choices(step, rows, parts)
+        self._seed(step)
+        own_terms = []
+        balance_terms = []
         for part in parts:
+            is_last = part is parts[-1]
             # The processes exchange their gradients once, after the last part.
-            with nullcontext() if part is parts[-1] else accelerator.no_sync(self.objective):
-                loss = self.objective(self.task.batch(part or rows[:1]))
-                share = loss * (_total_weight(part) / _total_weight(rows))
+            with nullcontext() if is_last else accelerator.no_sync(self.objective):
+                own_loss, routing = self.objective(self.task.batch(part or rows[:1]))
+                share = own_loss * (_total_weight(part) / _total_weight(rows))
+                own_terms.append(share.detach())
+                if routing is not None:
+                    balance = routing.balance_loss(all_choices) * (1 if part else 0)
+                    balance_terms.append(balance.detach())
+                    share = share + self.task.balance_weight * balance
+                if is_last and self.expert_weights:
+                    share = share + _zero_from(self.expert_weights)
                 # accelerate divides by the accumulation steps of its launcher, and averages over the processes.
                 accelerator.backward(share * accelerator.num_processes * accelerator.gradient_accumulation_steps)
-            mean += share.detach()
-        return float(accelerator.reduce(mean, "sum"))
+        own = float(self._summed(own_terms))
+        return StepLosses(own, float(self._summed(balance_terms)) if balance_terms else None)
+
+    @torch.no_grad()
+    def _count_choices(self, step: int, rows: Sequence[Example], parts: Sequence[list[Example]]) -> Tensor | None:
+        """[E]: how often the whole step chooses each expert. None where one batch is the whole step, or has no experts.
+
+        Each part's balance loss depends on the choices of all the others, so they take a forward pass of their own.
+        """
+        is_spread = len(parts) > 1 or self.accelerator.num_processes > 1
+        if not is_spread or not self.task.balance_weight:
+            return None
+        self._seed(step)  # Dropout must fall as it will in the pass that trains.
+        counts = []
+        for part in parts:
+            _, routing = self.local_objective(self.task.batch(part or rows[:1]))
+            if routing is None:
+                return None
+            counts.append(routing.choices * (1 if part else 0))
+        return self._summed(counts)
+
+    def _seed(self, step: int) -> None:
+        torch.manual_seed(random.Random(f"{self.recipe.seed} {step} {self.accelerator.process_index}").getrandbits(63))
+
+    def _summed(self, terms: Sequence[Tensor]) -> Tensor:
+        """Over this process's parts, and then over the processes."""
+        return self.accelerator.reduce(sum(terms[1:], terms[0]), "sum")
 
     def _rows(self, step: int) -> list[Example]:
         """The step's rows over all processes, the shortest first."""
@@ -195,6 +246,15 @@ class Trainer:
             return [[]]
         most = math.ceil(len(own) / self.recipe.accumulation)
         return list(groups(own, lambda part: len(part) <= most and len(part) * part[-1].size <= BATCH_TOKENS))
+
+
+def _zero_from(weights: Sequence[nn.Parameter]) -> Tensor:
+    """A term that gives each weight a gradient of zero.
+
+    Without it, the processes would wait for the gradient of an expert that no token chose. And whether AdamW steps that
+    expert would depend on the padding, which also chooses experts.
+    """
+    return torch.stack([weight.sum() for weight in weights]).sum() * 0
 
 
 def _total_weight(examples: Sequence[Example]) -> int:

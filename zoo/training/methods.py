@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Protocol, cast
 
@@ -16,14 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from refzoo.loaders.edits import classes_in, foreign_code, is_exactly
 from refzoo.loaders.weights import skeleton
 from refzoo.loaders.wrappers import unwrapped_tree
-from refzoo.models import Decision2, Decision2Config, DecisionHead, ModelModule
+from refzoo.models import ModelModule
 from refzoo.models.parts import blocks_of
 from refzoo.ops.errors import RefzooError
 
-from ..decision.answering import DecisionModel
 from ..hooks import Patterns, overriding, select
 from ..model import AnyModel
-from ..text.language import LanguageModel
 from .base_task import AnyTask
 from .recipe import Recipe
 
@@ -57,24 +54,6 @@ def working_copy(model: AnyModel) -> AnyModel:
     return twin
 
 
-def with_new_head(model: LanguageModel) -> DecisionModel:
-    """A language model's backbone under a new decision head."""
-    backbone = replace(model.config, tie_word_embeddings=True)  # There is no output matrix any more.
-    longest = min(backbone.context, Decision2Config.max_input_tokens)
-    config = Decision2Config(backbone=backbone, max_input_tokens=longest)
-    module = skeleton(config)
-    assert isinstance(module, Decision2)
-    module.model = model.module.model
-    module.head = DecisionHead(backbone.hidden_size, config.head_dim).to(model.device)
-    decider = DecisionModel(module.eval(), model.tokenizer, model.metadata, model.source)
-    decider.revision = model.revision
-    decider.adapter = model.adapter
-    decider.base = model.base
-    decider.stored = {name: tensor for name, tensor in model.stored.items() if name.startswith("model.")}
-    decider.other_keys = model.other_keys
-    return decider
-
-
 def head_weights(task: AnyTask) -> set[nn.Parameter]:
     return set() if task.head is None else set(task.head.parameters())
 
@@ -97,8 +76,13 @@ def make_trainable(task: AnyTask, recipe: Recipe) -> dict[str, nn.Parameter]:
 def _attach_adapters(module: ModelModule, recipe: Recipe) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    targets = _lora_targets(module, recipe.targets)
-    inject_adapter_in_model(LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules=targets), module)
+    paths = _lora_targets(module, recipe.targets)
+    # peft is given the layers alone. In the model it would match each path with every other, which takes hours for
+    # thousands of experts, and would take those for the stacked tensors that transformers has.
+    layers = nn.ModuleList(module.get_submodule(path) for path in paths)
+    inject_adapter_in_model(LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules=r"\d+"), layers)
+    for path, layer in zip(paths, layers, strict=True):
+        module.set_submodule(path, layer)
 
 
 def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:

@@ -17,7 +17,7 @@ class Judged(NamedTuple):
     keys: list[str]
     target: Tensor
     log_p: Tensor
-    reordered_log_p: Tensor  # with the options in reverse order in the prompt, and put back here
+    reordered_log_p: Tensor | None = None  # with the options in reverse order in the prompt, and put back here
 
     @property
     def answer(self) -> str:
@@ -40,7 +40,7 @@ class Judged(NamedTuple):
 
     @property
     def flips(self) -> bool:
-        return bool(self.log_p.argmax() != self.reordered_log_p.argmax())
+        return self.reordered_log_p is not None and bool(self.log_p.argmax() != self.reordered_log_p.argmax())
 
 
 class Bin(TypedDict):
@@ -51,18 +51,25 @@ class Bin(TypedDict):
     accuracy: float
 
 
-class DecisionMetrics(TypedDict):
+class LabelMetrics(TypedDict):
     questions: int
     accuracy: float
     macro_f1: float
     log_loss: float
     brier: float
     calibration_error: float
-    order_flip_rate: float
     reliability: list[Bin]
 
 
+class DecisionMetrics(LabelMetrics):
+    order_flip_rate: float
+
+
 def decision_metrics(questions: Sequence[Judged]) -> DecisionMetrics:
+    return {**label_metrics(questions), "order_flip_rate": fmean(question.flips for question in questions)}
+
+
+def label_metrics(questions: Sequence[Judged]) -> LabelMetrics:
     reliability = _reliability(questions)
     miscalibration = sum(held["questions"] * abs(held["probability"] - held["accuracy"]) for held in reliability)
     return {
@@ -72,7 +79,6 @@ def decision_metrics(questions: Sequence[Judged]) -> DecisionMetrics:
         "log_loss": fmean(float(-question.target @ question.log_p) for question in questions),
         "brier": fmean(float((question.log_p.exp() - question.target).square().sum()) for question in questions),
         "calibration_error": miscalibration / len(questions),
-        "order_flip_rate": fmean(question.flips for question in questions),
         "reliability": reliability,
     }
 

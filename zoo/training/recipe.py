@@ -63,7 +63,7 @@ class Recipe:
     method: str = "lora"
     epochs: int | None = None
     lr: float | None = None
-    head_lr: float | None = None  # of a decision head that is trained along with its backbone
+    head_lr: float | None = None  # of a head that is trained along with its backbone
     batch_size: int = 8  # rows in one step, over all processes
     seed: int = 0
     rank: int = 16

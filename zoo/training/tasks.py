@@ -2,13 +2,16 @@
 
 from typing import TypedDict, Unpack, cast, overload
 
-from refzoo.ops.errors import require
+from refzoo.ops.errors import RefzooError, require
 
+from ..classifying.classifying import ClassifierModel
 from ..decision.answering import DecisionModel
 from ..model import AnyModel
+from ..pooled import FromLanguageModel
 from ..speech.transcribing import SpeechModel
 from ..text.language import LanguageModel
 from .base_task import AnyTask
+from .classifier_task import ClassifierTask
 from .decision_rows import GivenQuestion
 from .decision_task import DecisionTask
 from .speech_task import SpeechTask
@@ -20,6 +23,7 @@ TASKS = cast(
     {
         LanguageModel.task: TextTask,
         DecisionModel.task: DecisionTask,
+        ClassifierModel.task: ClassifierTask,
         SpeechModel.task: SpeechTask,
     },
 )
@@ -36,6 +40,8 @@ class TaskOptions(TypedDict, total=False):
 @overload
 def training_task(model: LanguageModel) -> TextTask: ...
 @overload
+def training_task(model: ClassifierModel) -> ClassifierTask: ...
+@overload
 def training_task(model: SpeechModel) -> SpeechTask: ...
 @overload
 def training_task(model: DecisionModel, **options: Unpack[TaskOptions]) -> DecisionTask: ...
@@ -44,22 +50,46 @@ def training_task(model: AnyModel, **options: Unpack[TaskOptions]) -> AnyTask: .
 def training_task(model: AnyModel, **options: object) -> object:
     """The data reader, batch builder and loss for a model, to use in a loop of one's own.
 
-    A decision model takes the options `question`, `brier` and `kl`.
+    A decision model takes the options `question`, `brier` and `kl`. An embedder or a reranker is taken as the
+    language model in its folder.
     """
+    model = as_taken_for(model, None)
     kind = TASKS[model.task]
     given = {name: value for name, value in options.items() if value is not None}
     known = TaskOptions.__annotations__
     unknown = [name for name in given if name not in known]
     require(not unknown, f"unknown option {', '.join(unknown)}; there are {', '.join(known)}")
     misplaced = [name for name in given if name not in kind.options]
-    require(not misplaced, f"{' and '.join(misplaced)} is for decisions; add --task decision")
+    advice = "add --task decision" if model.task in DecisionTask.converts else "leave it out"
+    require(not misplaced, f"{' and '.join(misplaced)} is for decisions; {advice}")
     return kind(model, **given)
+
+
+def task_named(task: str) -> str:
+    spelt = str(task).lower()
+    return next((name for name, kind in TASKS.items() if spelt in kind.aliases), spelt)
+
+
+def as_taken_for(model: AnyModel, task: str | None) -> AnyModel:
+    """An embedder or a reranker has no training of its own. Unless `task` converts it, its language model stands in."""
+    if not isinstance(model, FromLanguageModel):
+        return model
+    if task:
+        kind = TASKS.get(task_named(task))
+        if kind is None or model.task in kind.converts:
+            return model
+    try:
+        return model.language_model
+    except RefzooError as error:
+        cause = f"{model.name} is for the task {model.task}, which refzoo does not train or measure"
+        advice = "finetune --task classification can put a classifier on it"
+        raise RefzooError(f"{cause}, and it has no language model ({error}); {advice}") from None
 
 
 def chosen_task(model: AnyModel, task: str | None) -> type[AnyTask]:
     """The task that a user has named for this model, or else its own."""
-    spelt = str(task or model.task).lower()
-    name = next((name for name, kind in TASKS.items() if spelt in kind.aliases), spelt)
-    is_possible = name == model.task or (name in TASKS and model.task in TASKS[name].converts)
+    name = task_named(task or model.task)
+    require(name in TASKS, f"{model.name} cannot be trained for the task {name}; the tasks are {', '.join(TASKS)}")
+    is_possible = name == model.task or model.task in TASKS[name].converts
     require(is_possible, f"{model.name} is a {model.task} model, and cannot be trained for the task {name}")
     return TASKS[name]

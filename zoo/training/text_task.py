@@ -5,12 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor, nn
+
 from refzoo.loaders.progress import progress
 from refzoo.loaders.tokenizers.messages import CHAT_ROLES, Message, content_text
+from refzoo.loaders.wrappers import unwrapped
+from refzoo.models import Pooled
 from refzoo.ops.errors import require
 
 from ..text.language import LanguageModel
-from .base_task import Purpose
+from .base_task import Batch, Purpose
 from .data_files import Data, read_rows
 from .losses import IGNORED
 from .token_task import TokenExample, TokenTask
@@ -32,7 +36,7 @@ class TextTask(TokenTask[LanguageModel, TokenExample]):
 
     def _examples(self, row: Mapping[str, Any], place: str, purpose: Purpose) -> Iterator[TokenExample]:
         is_labelled = "questions" in row or "label" in row
-        require(not is_labelled, "this is a decision row; to train a head for it, add --task decision")
+        require(not is_labelled, "this row has a label; to train a head, add --task decision or --task classification")
         require(("text" in row) != ("messages" in row), "a row needs either text or messages")
         sequences = self._chat(row) if "messages" in row else [self._plain(row["text"], purpose)]
         for ids, labels in sequences:
@@ -92,6 +96,14 @@ class TextTask(TokenTask[LanguageModel, TokenExample]):
         reply = reply[: ends[-1] + 1] if ends else [*reply, tokenizer.end_ids[0]]
         self.model.prompt_ids(given + reply)  # This checks that they fit.
         return given, reply
+
+    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        """A program may pass the module of an embedder or a reranker whose language model this task has."""
+        if isinstance(unwrapped(module), Pooled):
+            is_own = isinstance(module, Pooled) and module.model is unwrapped(self.model.module).model
+            require(is_own, 'this module has no language head; load its file with task="text"')
+            module = self.model.module
+        return super().own_loss(module, batch)
 
     def measure(self, examples: Sequence[TokenExample]) -> Mapping[str, float]:
         log_likelihood = 0.0

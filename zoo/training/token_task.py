@@ -14,7 +14,7 @@ from ..batching import pad_right
 from ..speech.transcribing import SpeechModel
 from ..steps import PREFILL_TOKENS
 from ..text.language import LanguageModel
-from .base_task import Batch, Task
+from .base_task import Batch, Task, padded_ids
 from .losses import IGNORED, next_token_loss
 
 
@@ -50,7 +50,7 @@ class TokenTask(Task[ItsModel, ItsExample]):
     def batch(self, examples: Sequence[ItsExample]) -> Batch:
         device = self.model.device
         return {
-            "ids": pad_right([example.ids for example in examples], 0, device),
+            **padded_ids([example.ids for example in examples], device),
             "labels": pad_right([example.labels for example in examples], IGNORED, device),
         }
 
@@ -58,7 +58,7 @@ class TokenTask(Task[ItsModel, ItsExample]):
         """What the module takes besides the ids."""
         return {}
 
-    def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
         ids = batch["ids"]
         labels = batch["labels"]
         # A prompt that no row scores needs no logits.

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import refzoo
 from helpers import JFK, REQUEST, edit_json, nmse, outputs
 from refzoo.training import loop
-from refzoo.training.methods import with_new_head
+from refzoo.training.new_heads import with_decision_head
 from training_data import CHATS, DECISIONS, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore:the score bias", "ignore:upstream llama.cpp")
@@ -108,7 +108,7 @@ def test_a_run_resumes_only_on_its_own_base(adapter, tiny, tmp_path, monkeypatch
 
 def test_a_new_head_keeps_where_the_backbone_came_from(adapter, tiny):
     language = refzoo.load(adapter, base=tiny("qwen3_5"))
-    decider = with_new_head(language)
+    decider = with_decision_head(language)
     assert decider.adapter is language.adapter
     assert decider.base.source == str(tiny("qwen3_5"))
     backbone = [name for name in decider.module.state_dict() if not name.startswith("head.")]
