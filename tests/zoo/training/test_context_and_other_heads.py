@@ -83,7 +83,7 @@ def test_a_loop_of_ones_own_may_pass_the_heads_module(tiny, architecture):
 @pytest.mark.parametrize("architecture", ["embedder", "reranker"])
 def test_a_heads_gguf_is_refused_by_name(tiny, tmp_path, architecture):
     file = tiny(architecture, "q8_0")
-    with pytest.raises(RefzooError, match="is for the task .* and it has no language model"):
+    with pytest.raises(RefzooError, match=r"is for the task .* and it has no language model"):
         refzoo.evaluate(file, ROWS)
     with pytest.raises(RefzooError, match="--task classification"):
         refzoo.finetune(file, ROWS, tmp_path / "out")
