@@ -209,7 +209,7 @@ def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyMod
         "tokenizer": options.get("tokenizer") is None,
         "revision": options.get("revision") in (None, model.revision),
         "base": options.get("base") is None,
-        "context": options.get("context") in (None, chosen_context(model.config)),
+        "context": options.get("context") is None or options["context"] == chosen_context(model.config),
         "task": architecture_for(options.get("task") or model.task).task == model.task,
     }
     for name, is_so in agrees.items():
