@@ -193,15 +193,19 @@ def _noul_options(criteria: object) -> dict[str, object]:
 
 
 def check_length(row: Row, config: Decision2Config) -> Row:
-    limit = config.max_input_tokens
-    require(len(row.ids) <= limit, f"the question's row has {len(row.ids):,} tokens, and max_input_tokens is {limit:,}")
+    if len(row.ids) > config.max_input_tokens:
+        raise overflow(config, len(row.ids))
     require(max(row.ids) < config.backbone.vocab_size, "the tokenizer gives an id that the model's embedding lacks")
     return row
 
 
-def overflow(config: Decision2Config) -> RefzooError:
+def overflow(config: Decision2Config, tokens: int | None = None) -> RefzooError:
     limit = config.max_input_tokens
-    return RefzooError(f"the question's row has over {limit:,} tokens, and max_input_tokens is {limit:,}")
+    count = f"over {limit:,}" if tokens is None else f"{tokens:,}"
+    longest = config.backbone.longest_context
+    can_be_longer = config.backbone.context < longest
+    advice = f"; load the model with a context (--context) of up to {longest:,}" if can_be_longer else ""
+    return RefzooError(f"the question's row has {count} tokens, and max_input_tokens is {limit:,}{advice}")
 
 
 def error_answer(question: object, code: str, message: object) -> Answer:
