@@ -30,10 +30,10 @@ class ExpertList(nn.ModuleList):
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         choices = chosen.flatten()
         by_expert = choices.argsort(stable=True)
-        counts = choices.bincount(minlength=len(self)).tolist()
+        counts = {number: count for number, count in enumerate(choices.bincount().tolist()) if count}
         tokens = by_expert // chosen.shape[-1]
-        inputs = x.flatten(0, -2)[tokens].split(counts)
-        outputs = torch.cat([expert(rows) for expert, rows in zip(self, inputs, strict=True) if len(rows)])
+        inputs = x.flatten(0, -2)[tokens].split(list(counts.values()))
+        outputs = torch.cat([self[number](rows) for number, rows in zip(counts, inputs, strict=True)])
         return outputs[by_expert.argsort()].unflatten(0, chosen.shape)
 
 

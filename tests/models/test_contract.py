@@ -18,7 +18,6 @@ from refzoo.decision.questions import Row
 from refzoo.fast.cpu.fusions import BLOCKS
 from refzoo.loaders.families import FAMILIES
 from refzoo.loaders.registry import architecture_of
-from refzoo.ops import Experts
 from refzoo.tiny_models import tiny_model
 from training_data import CHATS, DECISIONS
 
@@ -188,8 +187,7 @@ def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
         warnings.simplefilter("always")
         assert model.generate(PROMPTS, 6) == expected
     assert all("does not know" in str(warning.message) for warning in said)
-    has_experts = any(isinstance(module, Experts) for module in model.module.modules())
-    is_known = all(type(block) in BLOCKS for block in model.module.model.layers) and not has_experts
+    is_known = all(type(block) in BLOCKS for block in model.module.model.layers)
     assert len(said) == (0 if is_known else 1)
 
 

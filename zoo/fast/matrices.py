@@ -29,14 +29,15 @@ class Descriptor(NamedTuple):
 class Matrix:
     """The file's own bytes, on any device. Weights are never changed, so copies of a model share them."""
 
-    def __init__(self, stored: Stored, device: torch.device) -> None:
+    def __init__(self, stored: Stored, device: torch.device, parts: tuple[Tensor, ...] | None = None) -> None:
+        """`parts` is the memory from `allocate`, if the caller has taken it beforehand."""
         self.kind = stored.kind
         self.device = device
         self.rows = stored.shape[0]
         self.columns = stored.numel // self.rows
         # The parts keep the file's order of columns. Our column j is their column `column_order[j]`.
         self.column_order = None if stored.column_order is None else stored.column_order.to(device)
-        self.parts = self.allocate(stored, device)
+        self.parts = parts or self.allocate(stored, device)
         flat = replace(stored, shape=(self.rows, self.columns))
         reordered = None if stored.row_order is None else flat.raw()[stored.row_order]
         step = self.piece_rows(VALUES_AT_ONCE)

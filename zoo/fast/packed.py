@@ -156,10 +156,12 @@ def pack(planned: Plan, dtype: torch.dtype, device: torch.device) -> None:
     guard_optimizers()
     layers = list(_packable(planned.module, planned.stored))
     weights = dict.fromkeys(packable.weight for packable in layers)
+    # All the memory is taken first. Between thousands of matrices, the holes that reading leaves would add up.
+    parts = {weight: matrix_class(weight, device).allocate(weight, device) for weight in weights}
     matrices = {}
     with progress("Packing", "bytes", total=sum(weight.nbytes for weight in weights)) as bar:
         for weight in weights:
-            matrices[weight] = matrix_class(weight, device)(weight, device)
+            matrices[weight] = matrix_class(weight, device)(weight, device, parts[weight])
             bar.update(weight.nbytes)
     for name, layer, packed_class, weight in layers:
         matrix = matrices[weight]

@@ -2,38 +2,90 @@
 
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import is_
 
 from torch import Tensor, nn
 
+from refzoo.ops.experts import ExpertList
+
 MODEL_CODE = ("refzoo.ops.", "refzoo.models.", "torch.nn.functional")
 
 
-class Snapshot:
-    def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
+def parts_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, but without the experts. A model has thousands, so each is looked at when it is chosen."""
+    yield path, module
+    if type(module) is not ExpertList:
+        for name, child in module.named_children():
+            yield from parts_of(child, f"{path}.{name}" if path else name)
+
+
+class _Views:
+    """Live views of some dictionaries, and the values that they showed at first."""
+
+    def __init__(self) -> None:
+        self._views: list[Iterable[object]] = []
+        self._values: list[object] = []
+
+    def _add(self, view: Iterable[object]) -> None:
+        self._views.append(view)
+        self._values += view
+
+    def holds(self) -> bool:
+        values = list(chain.from_iterable(self._views))
+        return len(values) == len(self._values) and all(map(is_, values, self._values))
+
+
+class CodeSnapshot(_Views):
+    """The functions and classes in the models' files, and the methods of the classes that it is told to watch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._classes: set[type] = set()
+        for name, file in list(sys.modules.items()):
+            if name.startswith(MODEL_CODE):
+                self._add(vars(file).values())
+                self._watch_each(filter(inspect.isclass, vars(file).values()))
+
+    def watch(self, kind: type) -> None:
+        self._watch_each(kind.__mro__)
+
+    def _watch_each(self, classes: Iterable[type]) -> None:
+        for kind in set(classes) - self._classes:
+            self._classes.add(kind)
+            self._add(vars(kind).values())
+
+
+class Snapshot(_Views):
+    """The classes, settings, children, hooks and weights of the parts of `root`, and their code.
+
+    With `shared_code`, watching the code is left to the snapshot that this belongs to.
+    """
+
+    def __init__(self, root: nn.Module, shared_code: CodeSnapshot | None = None) -> None:
+        super().__init__()
+        self.code = shared_code or CodeSnapshot()
+        self._watches_code = shared_code is None
+        self._modules = [module for _, module in parts_of(root)]
         self._classes = list(map(type, self._modules))
-        files = [file for name, file in list(sys.modules.items()) if name.startswith(MODEL_CODE)]
-        classes = {base for kind in self._classes for base in kind.__mro__}
-        classes.update(value for file in files for value in vars(file).values() if inspect.isclass(value))
-        # These views are live: they show later settings, children, weights, hooks, functions and methods.
-        self._views: list[Iterable[object]] = [vars(holder).values() for holder in (*files, *classes)]
+        for kind in set(self._classes):
+            self.code.watch(kind)
         for module in self._modules:
             held = (vars(module), module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks)
-            self._views += [values.values() for values in held]
-        self._values = list(chain.from_iterable(self._views))
+            for values in held:
+                self._add(values.values())
         # `weight.data = …` gives the same parameter other memory, and `share_memory()` moves the memory itself.
-        self._weights = list(root.parameters())
+        self._weights = [
+            weight for module in self._modules for weight in module._parameters.values() if weight is not None
+        ]
         self._memory = [weight.detach() for weight in self._weights]
         self._addresses = list(map(Tensor.data_ptr, self._weights))
 
     def holds(self) -> bool:
-        values = list(chain.from_iterable(self._views))
         return (
-            len(values) == len(self._values)
-            and all(map(is_, values, self._values))
+            super().holds()
+            and (not self._watches_code or self.code.holds())
             and list(map(type, self._modules)) == self._classes
             and list(map(Tensor.data_ptr, self._weights)) == self._addresses
             and all(map(Tensor.is_set_to, self._weights, self._memory))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from refzoo.models import Decodable
 from refzoo.ops import KVCache
-from refzoo.ops.watching import all_are_watched, is_watched
+from refzoo.ops.watching import all_are_watched
 from refzoo.steps import PREFILL_TOKENS, CachedStep
 
 from ..snapshot import Snapshot
@@ -40,9 +40,22 @@ class FusedStep(CachedStep):
         elif cache.span < cache.capacity:
             if not (self._snapshot and self._snapshot.holds() and self._capacity == cache.capacity):
                 return self._fuse_afresh(ids, cache)
-            if self.fusion:
-                return self.fusion(ids)
+            logits = self._fused_logits(ids, cache)
+            if logits is not None:
+                return logits
         return super().extend(ids, cache)
+
+    def _fused_logits(self, ids: Tensor, cache: KVCache) -> Tensor | None:
+        """None, with the cache as it was, if there is no fusion or it meets an expert that it cannot run."""
+        if not self.fusion:
+            return None
+        lengths = cache.lengths.tolist()
+        try:
+            return self.fusion(ids)
+        except Unfusable as reason:
+            cache.rewind(lengths)
+            self._drop_fusion(str(reason))
+            return None
 
     def _fuse_afresh(self, ids: Tensor, cache: KVCache) -> Tensor:
         """Takes this step both ways. The comparison is a last guard, against a change that no check has seen."""
@@ -50,14 +63,16 @@ class FusedStep(CachedStep):
         self._snapshot = Snapshot(self.module)
         self._capacity = cache.capacity
         try:
-            self._require_undisturbed()
-            fusion = fuse(self.module, cache, **self.bound)
+            self.fusion = fuse(self.module, cache, self._snapshot.code, **self.bound)
         except Unfusable as reason:
-            self.give_way(str(reason))
-            return super().extend(ids, cache)
+            self._drop_fusion(str(reason))
         lengths = cache.lengths.tolist()
-        fused = fusion(ids)
+        fused = self._fused_logits(ids, cache)
+        if fused is None:
+            return super().extend(ids, cache)
         cache.rewind(lengths)
+        fusion = self.fusion
+        self.fusion = None  # It is unproven until the modules agree.
         logits = super().extend(ids, cache)
         if fused.shape == logits.shape and (fused - logits).square().sum() <= AGREEMENT * logits.square().sum():
             self.fusion = fusion
@@ -65,9 +80,6 @@ class FusedStep(CachedStep):
             self.give_way("its first step differs from theirs")
         return logits
 
-    def _require_undisturbed(self) -> None:
-        for path, module in self.module.named_modules():
-            if is_watched([module]):
-                raise Unfusable("a hook watches a module")
-            if module.training:
-                raise Unfusable(f"{path or 'the model'} is in training mode")
+    def _drop_fusion(self, reason: str) -> None:
+        self.fusion = None
+        self.give_way(reason)

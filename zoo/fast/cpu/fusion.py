@@ -1,11 +1,12 @@
-"""Translates modules into one program for a decode step, which then runs with no Python in between.
+"""Translates modules into a program for a decode step, in which Python then only chooses experts.
 
 Each method restates the forward of one exact class, for one token a row. `fusions/` does the same for the blocks
 and models of each family. Whatever they do not list makes the model `Unfusable`.
 """
 
+import copy
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 from refzoo.loaders.edits import plain_class, replaced_method
 from refzoo.ops import Attention, GatedFeedForward, KeysValues, KVCache, LayerState, Placement, RMSNorm, Rotate
 from refzoo.ops.cache import place
+from refzoo.ops.watching import is_watched
 
 from ..matrices import Descriptor
 from ..packed import Packed
+from ..snapshot import CodeSnapshot, parts_of
 from .program import Op, Program
 from .restated import change_in, sources_of
 
@@ -32,18 +35,47 @@ class Fusion:
     start: Callable[[Tensor, Placement], None]
     logits: Tensor
 
-    def __init__(self, root: nn.Module, cache: KVCache) -> None:
+    def __init__(self, root: nn.Module, cache: KVCache, code: CodeSnapshot) -> None:
         self.program = Program()
         self.cache = cache
+        self.code = code
         self.batch = len(cache.lengths)
-        self._paths = {module: path or "the model" for path, module in root.named_modules()}
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._earlier: list[Callable[[], None]] = []  # what runs before `program`
+        self._paths: dict[nn.Module, str] = {}
+        self._buffers: dict[tuple[str, int, int], Tensor] = {}
         self._checked_sources: set[str] = set()
+        self.admit(root)
 
     def __call__(self, ids: Tensor) -> Tensor:
+        """An expert may turn out to be `Unfusable` only here. The cache has then taken the token."""
         self.start(ids, place(ids, cache=self.cache))
+        for stage in self._earlier:
+            stage()
         self.program.run()
         return self.logits.clone()
+
+    def admit(self, module: nn.Module, path: str = "") -> None:
+        """Learns the paths of the module's parts, of which none may be watched or in training."""
+        for part_path, part in parts_of(module, path):
+            self._paths[part] = part_path or "the model"
+            if is_watched([part]):
+                raise Unfusable("a hook watches a module")
+            self.need(not part.training, part, "is in training mode")
+
+    def path_of(self, module: nn.Module) -> str:
+        return self._paths[module]
+
+    def pause_for(self, stage: Callable[[], None]) -> None:
+        """In each step, `stage` runs after the instructions so far and before those that follow."""
+        self._earlier += [self.program.run, stage]
+        self.program = Program()
+
+    def for_one_row(self) -> Self:
+        """A fusion with an empty program, which a stage can run on one row at a time."""
+        fusion = copy.copy(self)
+        fusion.program = Program()
+        fusion.batch = 1
+        return fusion
 
     def need(self, condition: object, module: nn.Module, otherwise: str) -> None:
         if not condition:
@@ -62,9 +94,10 @@ class Fusion:
 
     def buffer(self, name: str, width: int) -> Tensor:
         """Layers share their buffers, which so stay in the processor's cache."""
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = torch.empty(self.batch, width, dtype=torch.float32)
-        return self._buffers[name, width]
+        key = (name, self.batch, width)
+        if key not in self._buffers:
+            self._buffers[key] = torch.empty(self.batch, width, dtype=torch.float32)
+        return self._buffers[key]
 
     def weights(self, module: nn.Module, tensor: Tensor, *shape: int) -> Tensor:
         """The program reads raw memory, so a tensor must be laid out just as it expects."""
@@ -120,12 +153,12 @@ class Fusion:
         self.program.add(Op.ACTIVATE, x, x.numel(), partner, is_silu)
         return x
 
-    def gated_feed_forward(self, module: nn.Module, x: Tensor, residual: Tensor) -> None:
+    def gated_feed_forward(self, module: nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
         mlp = self.exact(module, GatedFeedForward)
         self.exact(mlp.gated, nn.Identity)
         gate = self.linear(mlp.gate_proj, x, "gate", wait=False)
         up = self.linear(mlp.up_proj, x, "up")
-        self.linear(mlp.down_proj, self.activate(mlp.act_fn, gate, up), residual=residual)
+        return self.linear(mlp.down_proj, self.activate(mlp.act_fn, gate, up), residual=residual)
 
     def rotate(self, module: nn.Module, x: Tensor, head_dim: int, cos: Tensor, sin: Tensor, wait: bool = True) -> None:
         """In place."""

@@ -79,22 +79,28 @@ def fill_tiles(tiles: Tiles, first_row: int, data: Tensor, kind: str) -> None:
     words = _pack(codes.view(torch.uint8) + layout.offset, layout.bits)
 
     first_tile = first_row // LANES
-    _interleave(tiles.words[first_tile:], *words)
+    _interleave(tiles.words[first_tile:], words)
     _interleave(tiles.halves[first_tile:], d, d_min)
     if layout.has_small_scales:
         _interleave(tiles.smalls[first_tile:], scales, minimums)
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """The words [bits, runs] that hold each run of unsigned codes, with the first code in the lowest bits."""
-    by_place = codes.reshape(-1, RUN).T.contiguous()  # [RUN, runs]
-    words = torch.zeros(bits, by_place.shape[1], dtype=torch.int32)
-    for place, code in enumerate(by_place):
-        word, shift = divmod(place * bits, WORD_BITS)
-        words[word] |= code.int() << shift
-        if shift + bits > WORD_BITS:
-            words[word + 1] |= code >> (WORD_BITS - shift)
-    return words
+    """The words that hold the unsigned codes, a byte each, as one stream with the first code in the lowest bits.
+
+    It overwrites `codes`, since fresh memory costs more than the arithmetic.
+    """
+    if bits < 8:
+        # An int64 has eight codes. Neighbours close ranks: first single codes, then pairs, then fours.
+        eights = codes.reshape(-1).view(torch.int64)
+        for count, lower_halves in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):
+            upper = eights >> 8 * count
+            upper &= lower_halves
+            upper <<= bits * count
+            eights &= lower_halves
+            eights |= upper
+        codes = eights.view(torch.uint8).view(-1, 8)[:, :bits]
+    return codes.reshape(-1).view(torch.int32)
 
 
 def _interleave(target: Tensor, *fields: Tensor | None) -> None:

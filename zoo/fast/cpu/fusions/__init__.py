@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from refzoo.ops import KVCache, LayerState
 
+from ...snapshot import CodeSnapshot
 from ..fusion import Fusion, Unfusable
 
 
@@ -29,11 +30,11 @@ def unknown_model(module: nn.Module) -> str:
     return f"the model is a {type(module).__name__}, which it does not know"
 
 
-def fuse(module: nn.Module, cache: KVCache, **bound: object) -> Fusion:
+def fuse(module: nn.Module, cache: KVCache, code: CodeSnapshot, **bound: object) -> Fusion:
     """`bound` is what the module's forward is given besides the ids and the cache."""
     if type(module) not in MODELS:
         raise Unfusable(unknown_model(module))
-    fusion = Fusion(module, cache)
+    fusion = Fusion(module, cache, code)
     MODELS[type(module)](fusion, fusion.exact(module, type(module)), **bound)
     return fusion
 

@@ -9,6 +9,7 @@ from ..fusion import Fusion
 from ..restated import DIGESTS
 from . import BLOCKS, MODELS, Stream
 from .decoder import language_model
+from .experts import feed_forward
 
 
 def block(fusion: Fusion, module: Block, stream: Stream, state: LayerState | None) -> None:
@@ -29,7 +30,7 @@ def block(fusion: Fusion, module: Block, stream: Stream, state: LayerState | Non
     attended = fusion.attend_to_cache(attention.attend, state, q, k, v, attention.window)
     fusion.linear(attention.o_proj, attended, residual=x)
     fusion.exact(module.attn_residual, nn.Identity)
-    fusion.gated_feed_forward(module.mlp, fusion.rms_norm(module.post_attention_layernorm, x, width), residual=x)
+    feed_forward(fusion, module.mlp, fusion.rms_norm(module.post_attention_layernorm, x, width), residual=x)
 
 
 BLOCKS[Block] = block
