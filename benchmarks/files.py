@@ -1,6 +1,5 @@
 """Checkpoints with random weights at the real models' dimensions. Each is made once, in .benchmarks/."""
 
-import ctypes
 import random
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import torch
 from tokenizers import pre_tokenizers
 
 import refzoo
-from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer, frame
 from refzoo.loaders.tokenizers.tokenizer_gguf import PRE_TOKENIZERS, byte_level_backend
-from refzoo.models import CohereAsrConfig
+from refzoo.models import CohereAsrConfig, Qwen3Config
 from refzoo.ops import RopeConfig
 from refzoo.tiny_models import tiny_model
 
@@ -69,15 +68,18 @@ def qwen(kind=None):
         return path
     if not kind:
         return refzoo.LanguageModel(tiny_model("qwen3", **QWEN).module, qwen_sized_tokenizer()).save(path, "bf16")
-    if kind == "BF16":
-        return refzoo.load(qwen()).save(path, kind)
-    from llama_cpp import llama_cpp
+    return refzoo.load(qwen()).save(path, kind)
 
-    partial = path.with_suffix(".partial")
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    assert llama_cpp.llama_model_quantize(bytes(qwen("BF16")), bytes(partial), ctypes.byref(options)) == 0
-    return partial.rename(path)
+
+def embedder():
+    """A BF16 folder in sentence-transformers' layout, at Qwen3-Embedding-0.6B's dimensions."""
+    path = HOME / "embedder"
+    if not path.exists():
+        tokenizer = qwen_sized_tokenizer()
+        frame(tokenizer.backend, before=[], after=[tokenizer.token_id("<|endoftext|>")])
+        backbone = Qwen3Config(**QWEN | {"vocab_size": 151_669}, tie_word_embeddings=True)
+        refzoo.EmbeddingModel(tiny_model("embedder", backbone=backbone).module, tokenizer).save(path, "bf16")
+    return path
 
 
 def qwen3_5():
