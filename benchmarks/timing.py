@@ -42,7 +42,9 @@ def _total(blocks):
 
 def read_memory():
     """Reads 1 GB, four streams a thread, and allocates nothing. It takes its turn beside the decoders."""
-    numba.set_num_threads(torch.get_num_threads())
+    threads = torch.get_num_threads()
+    numba.set_num_threads(threads)
+    torch.set_num_threads(threads)  # Starting numba's pool gives OpenMP, which the two share, a thread for every core.
     _total(_memory())
 
 
