@@ -102,7 +102,8 @@ class RopeConfig:
     @property
     def magnitude(self) -> float:
         """What cos and sin are multiplied by."""
-        return math.prod(scaling.magnitude for scaling in (self.yarn, self.longrope) if scaling)
+        # This is a list, since `torch.compile` cannot trace a generator here.
+        return math.prod([scaling.magnitude for scaling in (self.yarn, self.longrope) if scaling])
 
     def frequencies(self, head_dim: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Radians per position, for each pair."""
