@@ -1,5 +1,6 @@
 """A classifier's labels: those that a new head takes from the data, and what a row's label means to a model."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from refzoo.models import ClassifierConfig
 from refzoo.ops.errors import blame, require
 
 from ..terminal import inert_line
-from .data_files import Rows
+from .data_files import LISTED, Rows
 from .labels import Choices, as_number, distinct_keys, label_names, yes_or_no
 
 
@@ -34,6 +35,11 @@ def labels_in(rows: Rows) -> list[str]:
             labels = sorted(distinct_keys(names), key=numbers.__getitem__)
         else:
             labels = distinct_keys(names)
+            if numbers:  # A spreadsheet's n/a, or an index among names, would become a label.
+                listed = inert_line(", ".join(labels[:LISTED]))
+                warnings.warn(
+                    f"{rows.name}: the labels mix numbers and names, and each is learnt: {listed}", stacklevel=2
+                )
         found = inert_line(", ".join(labels))
         require(len(labels) > 1, f"a new classifier needs at least two labels, and the rows have only {found}")
     return labels

@@ -30,7 +30,7 @@ def yes_or_no(label: object) -> bool | None:
 
 def as_number(label: object) -> float | None:
     spelt = spelling(label)
-    return float(spelt) if re.fullmatch(r"[-+]?\d+(\.\d+)?", spelt) else None
+    return float(spelt) if re.fullmatch(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", spelt) else None
 
 
 class Choices(NamedTuple):

@@ -19,6 +19,7 @@ from refzoo.models import ModelModule
 from refzoo.models.parts import blocks_of
 from refzoo.ops.errors import RefzooError
 
+from ..fast.packed import Packed
 from ..hooks import Patterns, overriding, select
 from ..model import AnyModel
 from .base_task import AnyTask
@@ -100,7 +101,7 @@ def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:
 
 
 def _has_matrix(module: nn.Module) -> bool:
-    return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+    return isinstance(module, Packed) or any(weight.ndim > 1 for weight in module.parameters(recurse=False))
 
 
 def detach_adapters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:

@@ -156,6 +156,12 @@ def test_rows_that_make_no_classifier_are_refused(tmp_path, labels, message):
         refzoo.finetune(tiny_model("llama"), with_labels(labels), tmp_path / "out", "head", "classify")
 
 
+def test_numbers_among_names_get_a_warning(tmp_path):
+    rows = with_labels([0, 1, "n/a"] * 2)
+    with pytest.warns(UserWarning, match="mix numbers and names.*0, 1, n/a"):
+        refzoo.finetune(tiny_model("llama"), rows, tmp_path / "out", "head", "classify", epochs=1)
+
+
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     def train(name):
         return refzoo.finetune(tiny_model("qwen2"), separable(6, 0), tmp_path / name, task="classify", epochs=3)

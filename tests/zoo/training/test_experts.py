@@ -183,6 +183,13 @@ def test_lora_reaches_packed_experts_and_the_router_unless_it_is_left_out(tiny, 
     assert ("model.layers.0.mlp.gate.weight" in changed) == (targets is None)
 
 
+def test_lora_names_a_packed_expert_that_it_passes_over(tiny, tmp_path):
+    model = refzoo.load(tiny("qwen3_moe", "q8_0"), packed=True)
+    model.module.get_submodule("model.layers.0.mlp.experts.1.up_proj").extra_repr = lambda: "mine"
+    with pytest.warns(UserWarning, match=r"LoRA reaches only .*experts\.1\.up_proj"):
+        refzoo.finetune(model, ROWS[:1], tmp_path / "out.gguf", epochs=1)
+
+
 def test_training_only_a_head_has_no_balance_loss(tmp_path):
     result = refzoo.finetune(
         sparse(num_experts=4), LABELLED, tmp_path / "out", "head", "classify", epochs=1, accumulation=2
