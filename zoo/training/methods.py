@@ -78,12 +78,24 @@ def _attach_adapters(module: ModelModule, recipe: Recipe) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     paths = _lora_targets(module, recipe.targets)
-    # peft is given the layers alone. In the model it would match each path with every other, which takes hours for
+    bases = [module.get_submodule(path) for path in paths]
+    # peft is given the layers alone. In the model it would match each path with every other, which is slow for
     # thousands of experts, and would take those for the stacked tensors that transformers has.
-    layers = nn.ModuleList(module.get_submodule(path) for path in paths)
+    layers = nn.ModuleList(_stand_in(base) if isinstance(base, Packed) else base for base in bases)
     inject_adapter_in_model(LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules=r"\d+"), layers)
-    for path, layer in zip(paths, layers, strict=True):
+    for path, layer, base in zip(paths, layers, bases, strict=True):
+        if isinstance(base, Packed):
+            layer.base_layer = base
         module.set_submodule(path, layer)
+
+
+def _stand_in(packed: Packed) -> nn.Linear:
+    """A layer of the same shape with no values. peft reads `weight` many times, and each read would unpack it."""
+    rows, columns = packed.weight_shape
+    layer = nn.Linear(columns, rows, bias=False, device="meta")
+    zero = torch.zeros((), dtype=packed.packed_weight.dtype, device=packed.matrix.device)
+    layer.weight = nn.Parameter(zero.expand(rows, columns), requires_grad=False)
+    return layer
 
 
 def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:

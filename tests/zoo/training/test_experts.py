@@ -16,6 +16,8 @@ from helpers import FIXTURES, cases, close, needs_fixtures, nmse, outputs
 from refzoo import RefzooError
 from refzoo.tiny_models import tiny_model
 from refzoo.training import loop
+from refzoo.training.methods import make_trainable, working_copy
+from refzoo.training.recipe import Recipe
 from training_data import DECISIONS, write_lines
 
 ROWS = [{"text": "It is."}, {"text": "And this is the rest of what you have."}, {"text": "Not by that"}]
@@ -183,6 +185,15 @@ def test_lora_reaches_packed_experts_and_the_router_unless_it_is_left_out(tiny, 
     assert ("model.layers.0.mlp.gate.weight" in changed) == (targets is None)
 
 
+def test_attaching_lora_unpacks_no_expert(tiny, monkeypatch):
+    model = working_copy(refzoo.load(tiny("qwen3_moe", "q8_0"), packed=True))
+    expert = model.module.model.layers[0].mlp.experts[0]
+    monkeypatch.setattr(type(expert.up_proj.matrix), "pieces", lambda matrix: pytest.fail("a matrix is unpacked"))
+    weights = make_trainable(refzoo.training_task(model), Recipe())
+    assert "model.layers.0.mlp.experts.0.up_proj.lora_A.default.weight" in weights
+
+
+@pytest.mark.filterwarnings("ignore:.*not these edits")
 def test_lora_names_a_packed_expert_that_it_passes_over(tiny, tmp_path):
     model = refzoo.load(tiny("qwen3_moe", "q8_0"), packed=True)
     model.module.get_submodule("model.layers.0.mlp.experts.1.up_proj").extra_repr = lambda: "mine"
