@@ -18,6 +18,9 @@ def run_transformers(model, golden, tokens=None, features=None, masks=True):
     inputs = metadata["inputs"]
 
     def keep(path, output):
+        if path.endswith("mlp.gate"):  # A router gives all three.
+            keep(path.replace("gate", "chosen_weights"), output[1])
+            keep(path.replace("gate", "chosen"), output[2])
         output = output if isinstance(output, torch.Tensor) else output[0]
         if prefix + path in metadata["order"]:
             tensors[prefix + path] = (output[0] if output.ndim > 2 else output).clone()

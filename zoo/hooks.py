@@ -25,7 +25,7 @@ def select(paths: Iterable[str], *patterns: Patterns) -> list[str]:
     """The paths that match. `*` stays within one part of a path; `**`, or a `*` at the start, spans several."""
     paths = list(paths)
     chosen: set[str] = set()
-    for pattern in _flattened(patterns):
+    for pattern in flattened(patterns):
         matches = list(filter(_as_regex(pattern).fullmatch, paths))
         if not matches:
             close = difflib.get_close_matches(pattern, paths, n=3, cutoff=0.4)
@@ -35,7 +35,7 @@ def select(paths: Iterable[str], *patterns: Patterns) -> list[str]:
     return [path for path in paths if path in chosen]
 
 
-def _flattened(patterns: Iterable[Patterns]) -> list[str]:
+def flattened(patterns: Iterable[Patterns]) -> list[str]:
     flat: list[str] = []
     for given in patterns:
         if isinstance(given, str) or not isinstance(given, Iterable):

@@ -17,14 +17,18 @@ from ..loading import LoadOptions
 from ..model import AnyModel
 from .arithmetic import BFLOAT16, FLOAT16, FLOAT32, Arithmetic, parse_arithmetic, unrounded_modules
 from .candidates import Candidate, read_candidate
-from .diagnosis import NO_FIT, Diagnosis, best_cause, layout_causes
+from .diagnosis import FIT, NO_FIT, Diagnosis, best_cause, layout_causes
+from .end_to_end import EndToEnd
 from .further_blocks import further_block_cause
+from .hidden_flips import hidden_flips
 from .inputs import STEPS
-from .measures import Line, first_wrong, limit_of, verdict
+from .measures import Line, first_wrong, limit_of
 from .replay import Replay
 from .report import Comparison, some_names
-from .runs import Run
+from .routing import Flip, Route, following, is_choices, is_summed, logits_key, other_count_cause, ports_choices
+from .runs import Run, split_key
 from .stored_golden import Golden, read_golden
+from .unloaded_head import unloaded_head_cause
 
 
 class CompareOptions(LoadOptions, total=False):
@@ -46,11 +50,16 @@ def compare(
     order = reference.about.order
     tensors = {key: _floating(port.tensors[key]) for key in order if key in port.tensors}
     notes = [port.note] if port.note else []
+    summed = [key for key, values in tensors.items() if is_summed(key, values, reference.stored[key].shape)]
+    if summed:
+        notes.append(some_names("left out, since they are sums over the experts, as in transformers", summed))
+        tensors = {key: values for key, values in tensors.items() if key not in summed}
 
     chosen = stated or port.arithmetic
     if chosen is None:
-        chosen = _stored_arithmetic(tensors)
-        if len({values.dtype for values in tensors.values()}) > 1:
+        computed = {key: values for key, values in tensors.items() if not is_choices(key)}
+        chosen = _stored_arithmetic(computed) if computed else FLOAT32
+        if len({values.dtype for values in computed.values()}) > 1:
             guess = f"the candidate mixes dtypes, and is taken to compute in {chosen.name}"
             notes.append(f"{guess}; --arithmetic overrides that")
 
@@ -73,7 +82,7 @@ def compare(
         finding = judge.end_to_end()
 
     failure = first_wrong(finding.lines)
-    if failure and not stated and chosen is FLOAT32:
+    if failure and not stated and chosen is FLOAT32 and not is_choices(failure["name"]):
         narrow = _narrower_dtype(tensors[failure["name"]])
         if narrow:
             advice = f"if the port computes in that, state it with --arithmetic {narrow}"
@@ -89,6 +98,7 @@ def compare(
         method="replay" if loaded else "end to end",
         arithmetic=chosen.name,
         notes=notes,
+        routing_flips=judge.flips,
     )
 
 
@@ -146,6 +156,7 @@ class _Judge:
     arithmetic: Arithmetic
     notes: list[str]  # The judge adds to them.
     turns: dict[int, int] = field(default_factory=dict)  # the port's own token, at each step where it is followed
+    flips: list[Flip] = field(default_factory=list)
 
     def by_replay(self, model: AnyModel) -> _Finding:
         replay, lines = self._replay(model, self.turns)
@@ -162,23 +173,67 @@ class _Judge:
             self.turns = turns
             replay, lines = new_replay, new_lines
             failure = first_wrong(lines)
+        self.flips = replay.excused_flips(lines)
         if failure is None:
             return _Finding(lines)
         with self.port.differences(replay.run):
-            return _Finding(lines, self._cause(replay, failure))
+            cause = self._cause(replay, failure, lines)
+        if not cause.startswith(FIT) and "fault" not in failure:
+            self._note_ties(_hidden_ties_before(replay, failure), "a flip that the replay did not find")
+        return _Finding(lines, cause)
 
-    def _cause(self, replay: Replay, failure: Line) -> str:
-        if failure["error"] is None:  # The shape is wrong.
-            return _not_diagnosed(failure)
+    def _cause(self, replay: Replay, failure: Line, lines: list[Line]) -> str:
+        if failure["error"] is None:
+            return self._misshapen(failure)
+        if is_choices(failure["name"]):
+            return self._cause_before_router(replay, failure, lines) or self._other_experts(
+                failure, replay.exact_routes[failure["name"]]
+            )
         if "fault" in failure:
             return Diagnosis(replay, failure).overflow_cause() or _not_diagnosed(failure)
-        return further_block_cause(replay, failure, self.port.tensors) or Diagnosis(replay, failure).cause()
+        cause = further_block_cause(replay, failure, self.port.tensors) or Diagnosis(replay, failure).cause()
+        return cause if cause.startswith(FIT) else unloaded_head_cause(replay, failure) or cause
+
+    def _misshapen(self, failure: Line) -> str:
+        key = failure["name"]
+        shape = torch.Size(self.golden.stored[key].shape)
+        return other_count_cause(key, self.tensors[key], shape) or _not_diagnosed(failure)
+
+    def _cause_before_router(self, replay: Replay, failure: Line, lines: list[Line]) -> str | None:
+        """Many mistakes give the same few choices, so the cause is sought in the next wrong tensor."""
+        key = failure["name"]
+        later = first_wrong(line for line in lines if not is_choices(line["name"]))
+        if logits_key(key) in self.tensors or later is None or "fault" in later:
+            return None
+        if split_key(later["name"])[0] != split_key(key)[0]:
+            return None
+        cause = Diagnosis(replay, later).cause()
+        return cause if cause.startswith(FIT) else None
+
+    def _other_experts(self, failure: Line, ours: Route) -> str:
+        key, position = failure["name"], failure["position"]
+        theirs = following(ours, ports_choices(key, self.tensors[key], ours)).chosen[position]
+        best = ours.logits[position].topk(len(theirs)).indices
+        cause = f"At position {position} the port chose the experts {sorted(theirs.tolist())}"
+        cause += f" in place of {sorted(best.tolist())}, and a gap of {failure['max_abs']:.2g} is no near tie"
+        advice = "check its top-k" if logits_key(key) in self.tensors else f"save {logits_key(key)} too"
+        return f"{cause}; {advice}."
+
+    def _note_ties(self, routers: list[str], flip: str) -> None:
+        if routers:
+            title = (
+                f"the failure may be {flip}; to tell, save the choices of these routers, which have a near tie there"
+            )
+            self.notes.append(some_names(title, routers))
 
     def end_to_end(self) -> _Finding:
-        lines = [
-            verdict(key, values, self.golden[key], self._end_to_end_limit(key, values.dtype))
-            for key, values in self.tensors.items()
-        ]
+        judged = EndToEnd(self.golden, self.tensors, self._end_to_end_limit)
+        lines = judged.lines()
+        self.flips = judged.flips
+        if self.flips:
+            self.notes.append(
+                "what follows a routing flip was not judged; give --model, and the replay follows the port"
+            )
         failure = first_wrong(lines)
         if failure is None:
             return _Finding(lines)
@@ -191,7 +246,10 @@ class _Judge:
             earlier = lines[: lines.index(failure)]
             return _Finding([line for line in earlier if _step_of(line) != turn.step])
         if "fault" in failure:
-            return _Finding(lines, _not_diagnosed(failure))
+            return _Finding(lines, self._misshapen(failure))
+        self._note_ties(judged.hidden_ties(failure), "a routing flip, which cannot be followed without the model")
+        if is_choices(key):
+            return _Finding(lines, self._other_experts(failure, self.golden.route(key)))
         cause = best_cause(layout_causes(key, self.tensors[key], self.golden[key], None), failure)
         advice = "give the model, so that the step can be replayed"
         return _Finding(lines, cause or f"{NO_FIT} from the values alone; {advice}.")
@@ -209,7 +267,11 @@ class _Judge:
             decoding = replace(decoding, token_ids=fed)
         replay = Replay(self.golden.run(model, decoding), self.tensors, self.arithmetic)
         with self.port.differences(replay.run):
-            return replay, replay.judge()
+            lines = replay.judge()
+            if first_wrong(lines) and (guesses := hidden_flips(replay, lines)):
+                replay.guesses = guesses
+                lines = replay.judge()
+        return replay, lines
 
     def _turn_before(self, failure: Line) -> _Turn | None:
         """The port's likely choice, where the failing step follows a near tie and that choice is not yet followed."""
@@ -245,6 +307,21 @@ class _Judge:
             measured = noise[BFLOAT16.name].get(key)
         width = math.prod(self.golden.stored[key].shape[-1:])
         return limit_of(measured or 0.0, self.arithmetic, stored, width)
+
+
+def _hidden_ties_before(replay: Replay, failure: Line) -> list[str]:
+    """The routers since the port's last block output that have a near tie at the first wrong token."""
+    prefix, _ = split_key(failure["name"])
+    ties = replay.hidden_ties(replay.exact_routes)
+    position = failure.get("from_position") or 0
+    routers: list[str] = []
+    for key in replay.order[: replay.order.index(failure["name"])]:
+        own_prefix, path = split_key(key)
+        if key in replay.tensors and path in replay.run.blocks:
+            routers.clear()
+        elif own_prefix == prefix and key in ties and ties[key][position : position + 1].any():
+            routers.append(key)
+    return routers
 
 
 def _step_of(line: Line) -> int | None:

@@ -16,13 +16,14 @@ from ..hooks import callable_modules, overriding
 from .inputs import STEPS
 from .key_traits import Trait, has_trait
 from .layouts import rearrangements
-from .measures import Line, error_of, overlap
+from .measures import Line, error_of, has_positions_first, overlap, position_errors
 from .mistakes import MISTAKES
 from .mistakes.mistake import Mistake, Setting, planted
 from .replay import Replay
 from .runs import split_key
 
 BLOCK_BUDGET = 4000  # One diagnosis runs no more blocks, though a candidate with few tensors leaves many to try.
+FIT = "This matches"
 NO_FIT = "No known mistake reproduces it"
 FIT_STEPS = 12
 FIT_FIRST_STEP = 1.02  # as a factor on the value
@@ -110,13 +111,14 @@ class Diagnosis:
 
     def cause(self) -> str:
         head_dim = self.run.rope.head_dim if self.run.rope else None
-        by_layout = layout_causes(self.key, self.replay.tensors[self.key], self.replay.exact[self.key], head_dim)
+        exact = self.replay.exact[self.key]
+        by_layout = layout_causes(self.key, self.replay.given(self.key, exact), exact, head_dim)
         # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
         groupings: list[Grouping] = [
             lambda path: "",  # everywhere
             lambda path: re.sub(r"\d+", "", path),  # in one role of every block
             self._block_of,  # in one block
-            lambda path: path,  # in one module
+            lambda path: self.run.expert_parts.get(path, path),  # in one module, or in one of every expert
         ]
         with self.replay.exactly(), self._skipping_other_blocks():
             for tier, grouping in enumerate(groupings):
@@ -186,6 +188,9 @@ class Diagnosis:
         return tuple(path for path in self.suspects if mistake.applies_to(self.run, path, self.modules[path]))
 
     def _values_of(self, mistake: Mistake) -> Sequence[Setting]:
+        if mistake.values_at:
+            start = self.run.inputs.passes()[self.prefix].start
+            return mistake.values_at(start + (self.failure.get("from_position") or 0))
         if not mistake.from_failure:
             return mistake.values
         position = self.failure.get("from_position")
@@ -231,12 +236,29 @@ class Diagnosis:
         output = self._failing_output(trial)
         if output is None:
             return Outcome(trial)
-        found = overlap(self.key, self.replay.tensors[self.key], output.shape)
+        found = overlap(self.key, self.replay.given(self.key, output), output.shape)
         if found is None:
             return Outcome(trial)
         theirs = found.values.double()
-        ours = output[found.region].cpu()
+        ours = output[found.region].to(theirs, copy=True)
+        undecided = self._undecided_rows(theirs)
+        if undecided is not None:
+            ours[undecided] = theirs[undecided]
         return Outcome(trial, error_of(self.key, theirs, ours), (ours - theirs).flatten())
+
+    def _undecided_rows(self, theirs: Tensor) -> Tensor | None:
+        """The tokens that the port may have routed otherwise than the last trial did, and that it is not judged on.
+
+        None unless that leaves a wrong row for the trial to explain.
+        """
+        routes = {key: route for key, route in self.replay.routes.items() if split_key(key)[0] == self.prefix}
+        ties = list(self.replay.hidden_ties(routes).values())
+        exact = self.replay.exact[self.key]
+        if not ties or not has_positions_first(self.key, exact.shape) or not len(theirs) == len(exact) == len(ties[0]):
+            return None
+        undecided = torch.stack(ties).any(0)
+        is_wrong = position_errors(self.key, theirs, exact) > self.failure["limit"]
+        return undecided if (is_wrong & ~undecided).any() else None
 
     def _failing_output(self, trial: Trial) -> Tensor | None:
         """Our own output at the failing key, with the mistake made."""

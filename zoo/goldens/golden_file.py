@@ -23,7 +23,7 @@ from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
 from ..arguments import require_count
-from ..hooks import Patterns, callable_modules, select
+from ..hooks import Patterns, callable_modules, flattened, select
 from ..loading import Device, chosen_context
 from ..model import AnyModel
 from ..records import read_document
@@ -34,8 +34,9 @@ from .arithmetic import ARITHMETICS, FLOAT32, Arithmetic, computing, ggml_produc
 from .golden_metadata import GOLDEN_DTYPES
 from .inputs import Given
 from .measures import error_of
+from .routing import is_choices, logits_key
 from .runs import Run, plain_module, split_key
-from .stored_golden import GOLDEN, reference_model
+from .stored_golden import FLOATS_ONLY_GOLDEN, GOLDEN, reference_model
 from .tasks import RUNS
 
 LARGE = 500 * 10**6  # bytes
@@ -110,12 +111,26 @@ def golden(
         "noise": noise,
         "versions": {package: version(package) for package in PACKAGES},
     }
-    GOLDEN.write(path, tensors | run.inputs.tensors(), about)
+    versioned = GOLDEN if any(map(is_choices, tensors)) else FLOATS_ONLY_GOLDEN
+    versioned.write(path, tensors | run.inputs.tensors(), about)
     return path
 
 
+def _wanted_paths(run: Run, patterns: Patterns | None) -> set[str]:
+    """The routers are always among them, since no comparison can tell a near tie from a mistake without them."""
+    keyed = run.keyed_modules()
+    wanted: set[str] = set()
+    for pattern in flattened([patterns or "**"]):
+        matches = keyed.keys() & select(callable_modules(run.root), pattern)
+        cause = f"the pattern {pattern!r} matches only single experts, which run on just the tokens that choose them"
+        require(matches, f"{cause}; '*.mlp.experts' has the outputs of each token's experts")
+        wanted |= matches
+    choices = set(filter(is_choices, keyed))
+    return wanted | choices | set(map(logits_key, choices))
+
+
 def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str, Tensor]:
-    wanted = set(select(callable_modules(run.root), patterns or "**"))
+    wanted = _wanted_paths(run, patterns)
     tensors: dict[str, Tensor] = {}
     room = free_memory(torch.device("cpu")) // 2  # Writing the file takes a second copy.
 
@@ -127,7 +142,8 @@ def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str
             room -= output.nbytes
             advice = "select fewer with patterns (--only), or shorten the input"
             require(room > 0, f"the tensors do not fit in memory; {advice}; {OVERRIDE_ADVICE}")
-            tensors[key] = output.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            stored = torch.int32 if is_choices(key) else output.dtype
+            tensors[key] = output.to("cpu", stored, memory_format=torch.contiguous_format, copy=True)
 
     with computing(run.root, dtype):
         run.trace(keep, wanted)
@@ -139,10 +155,14 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
     """How far each tensor moves, end to end, in an arithmetic. It sets the limits where the model cannot be had."""
     errors: dict[str, float | None] = {}
 
-    def measure(key: str, output: Tensor) -> None:
+    def measure(key: str, output: Tensor) -> Tensor | None:
+        if is_choices(key):
+            errors[key] = 0.0
+            return tensors[key].to(output)  # A flip is no rounding, so each token keeps its experts.
         if key in tensors:
             error = error_of(key, output, tensors[key])
             errors[key] = float(f"{error:.2g}") if math.isfinite(error) else None
+        return None
 
     # A float32 golden would not differ from itself, so its own rounding is measured against float64.
     is_recorded_one = arithmetic is FLOAT32 and recorded == torch.float32

@@ -14,10 +14,12 @@ from refzoo.ops.errors import require
 from .arithmetic import ARITHMETICS
 from .inputs import Inputs, Pass, is_figure
 from .key_traits import Trait, has_trait
+from .routing import is_choices, logits_key
 from .runs import Run, split_key
 from .tasks import RUNS
 
 GOLDEN_DTYPES = (torch.float32, torch.float64)
+CHOICES_KIND = "I32"
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,14 @@ def _order(about: Settings, stored: Mapping[str, Stored]) -> list[str]:
     kinds = [KINDS[dtype] for dtype in GOLDEN_DTYPES]
     for key in order:
         require(key in stored, f"the tensor {key!r} is missing")
-        require(stored[key].kind in kinds and stored[key].numel, f"{key!r} does not hold {' or '.join(kinds)} values")
+        held = [CHOICES_KIND] if is_choices(key) else kinds
+        require(stored[key].kind in held and stored[key].numel, f"{key!r} does not hold {' or '.join(held)} values")
+    for key in filter(is_choices, order):
+        require(logits_key(key) in order, f"{key!r} is without its router's logits")
+        choices, logits = stored[key].shape, stored[logits_key(key)].shape
+        require(
+            len(choices) == len(logits) == 2 and choices[0] == logits[0], f"{key!r} does not fit its router's logits"
+        )
     return order
 
 

@@ -1,6 +1,7 @@
 """Runs a GGUF in llama.cpp, through llama-cpp-python, and reads its graph's tensors under our names."""
 
 import ctypes
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.extras import require_extra
 from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.registry import architecture_of
+from refzoo.models import ModelConfig, backbone_of
 from refzoo.ops.errors import blame, require
 
 from .inputs import Pass
@@ -23,19 +25,22 @@ SET_DECISION_ORDER = "_Z34llama_batch_ext_set_decision_orderP15llama_batch_exti2
 QUESTION_ORDER = 2
 OPTION_ORDER = 4
 GGML_F32 = 0
+GGML_I32 = 26
+NODE_DTYPES = {GGML_F32: torch.float32, GGML_I32: torch.int32}
 GGML_LOG_ERROR = 4
 LEAST_CONTEXT = 32
+CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this.
 
 
 class _Node(ctypes.Structure):
     """The start of `struct ggml_tensor`, in the pinned version."""
 
     def values(self) -> Tensor:
-        """A copy of the first three axes of a float32 node, outermost first."""
+        """A copy of the first three axes of a node of 32-bit values, outermost first."""
         shape = self.ne[2::-1]
         strides = [step // torch.float32.itemsize for step in self.nb[2::-1]]
         count = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
-        flat = torch.frombuffer((ctypes.c_float * count).from_address(self.data), dtype=torch.float32)
+        flat = torch.frombuffer((ctypes.c_float * count).from_address(self.data), dtype=NODE_DTYPES[self.type])
         return flat.as_strided(shape, strides).clone()
 
 
@@ -61,7 +66,7 @@ class LlamaCpp:
     Each `Any` here is a ctypes value.
     """
 
-    def __init__(self, path: Path, capacity: int, wanted: Collection[str]) -> None:
+    def __init__(self, path: Path, capacity: int, wanted: Collection[str], context: int | None = None) -> None:
         require_extra("llama", "running a GGUF in llama.cpp")
         from llama_cpp import llama_cpp
 
@@ -75,6 +80,7 @@ class LlamaCpp:
         self.task = architecture_of(checkpoint.config).task
         with blame(path):
             self.graph = RUNS[self.task].llama_graph(checkpoint.config)
+            self.allocated = _allocation(checkpoint.config, capacity, context)
         self._seen: dict[str, Tensor] = {}
         self._errors: list[str] = []
 
@@ -102,7 +108,8 @@ class LlamaCpp:
 
     def _context_options(self, on_node: Any) -> Any:
         options = self.api.llama_context_default_params()
-        options.n_ctx = options.n_batch = options.n_ubatch = max(self.capacity, LEAST_CONTEXT)
+        options.n_ctx = self.allocated
+        options.n_batch = options.n_ubatch = max(self.capacity, LEAST_CONTEXT)
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.type_k = options.type_v = GGML_F32
         options.flash_attn_type = self.api.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -165,15 +172,33 @@ class LlamaCpp:
         operation = self.api._lib.ggml_op_name(node.op).decode()
         operand = node.src[0].contents.name.decode() if node.src[0] else ""
         path = self.graph.path_of(node.name.decode(), operation, operand)
-        return path if path in self.wanted and node.type == GGML_F32 else None
+        return path if path in self.wanted and node.type in NODE_DTYPES else None
 
 
-def run_live(path: Path, task: str, passes: Mapping[str, Pass], wanted: Collection[str]) -> dict[str, Tensor]:
-    """llama.cpp's tensors for a golden's passes, under the golden's keys."""
+def _allocation(config: ModelConfig, capacity: int, context: int | None) -> int:
+    """llama.cpp chooses LongRoPE's factors by the context that it allocates. They must be those of `context`."""
+    least = max(capacity, LEAST_CONTEXT)
+    backbone = backbone_of(config)
+    longrope = backbone.rope.longrope if backbone else None
+    if longrope is None:
+        return least
+    original = longrope.original_context
+    if context and context > original:
+        return max(least, original + 1)
+    rounded = math.ceil(least / CONTEXT_STEP) * CONTEXT_STEP
+    cause = f"llama.cpp allocates {rounded:,} positions, and so takes LongRoPE's long factors, unlike the golden"
+    require(rounded <= original, f"{cause}; make the golden with a context over {original:,}")
+    return least
+
+
+def run_live(
+    path: Path, task: str, passes: Mapping[str, Pass], wanted: Collection[str], context: int | None = None
+) -> dict[str, Tensor]:
+    """llama.cpp's tensors for a golden's passes, under the golden's keys. `context` is the one that it records."""
     refusal = RUNS[task].llama_refusal
     require(not refusal, f"{path}: {refusal}")
     capacity = max(one.start + len(one.ids) for one in passes.values())
-    llama = LlamaCpp(path, capacity, wanted)
+    llama = LlamaCpp(path, capacity, wanted, context)
     require(llama.task == task, f"{path}: this is not a {task} model, as the golden's is")
     tensors = {}
     with llama.running():

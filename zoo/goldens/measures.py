@@ -53,7 +53,7 @@ def position_errors(key: str, values: Tensor, reference: Tensor) -> Tensor:
     reference = by_position(key, reference)
     energy = reference.square().sum(1)
     # This floor keeps a position of near zeros from counting for much.
-    floor = energy[energy > 0].median().nan_to_num(1.0) / 100
+    floor = 1.0 if has_trait(key, Trait.ONE_LOGIT) else energy[energy > 0].median().nan_to_num(1.0) / 100
     return _nan_as_infinity((values - reference).square().sum(1) / (energy + floor))
 
 
@@ -125,15 +125,16 @@ def _frame_axes(key: str) -> tuple[int, ...]:
     return (1,) if has_trait(key, Trait.POSITIONS_SECOND) else (0,)
 
 
-def verdict(key: str, given: Tensor, reference: Tensor, limit: float) -> Line:
+def verdict(key: str, given: Tensor, reference: Tensor, limit: float, before: int | None = None) -> Line:
+    """Only the positions `before` that one are judged, if it is given."""
     line = Line(name=key, passed=False, error=None, limit=limit, shape=list(given.shape))
     found = overlap(key, given, reference.shape)
     if found is None:
         line["fault"] = f"the shape is {list(given.shape)}, and the golden's is {list(reference.shape)}"
         return line
     covered = reference[found.region]
-    errors = position_errors(key, found.values, covered)
-    gaps = _nan_as_infinity((by_position(key, found.values) - by_position(key, covered)).abs())
+    errors = position_errors(key, found.values, covered)[:before]
+    gaps = _nan_as_infinity((by_position(key, found.values) - by_position(key, covered)).abs())[:before]
     first_position = len(reference) - 1 if found.region == LAST_POSITION else 0
     worst = int(errors.argmax())
     wrong = (errors > limit).nonzero().flatten().tolist()

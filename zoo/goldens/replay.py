@@ -1,17 +1,32 @@
 """Judges each step of a port alone: after every tensor that the candidate has, the reference goes on from that."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Generator, Tensor
 
 from .arithmetic import Arithmetic, Multiply, computing, ggml_product
-from .measures import Line, by_position, error_of, limit_of, overlap, unit_roundoff, verdict
+from .key_traits import Trait, has_trait
+from .measures import WHOLE, Line, by_position, error_of, limit_of, overlap, unit_roundoff, verdict
+from .routing import (
+    Flip,
+    Route,
+    choices_key,
+    choices_verdict,
+    following,
+    in_our_order,
+    is_choices,
+    logits_key,
+    ports_choices,
+)
 from .runs import Run, split_key
 
 Observe = Callable[[str, Tensor, Tensor], None]  # It takes a key, our output, and the output that goes on.
+Guesses = Mapping[
+    str, Mapping[int, Tensor]
+]  # by a router's key and a position, the experts that a port may have chosen
 # Implementations settle a near tie in rounding either way, so the noise is measured once with each of these.
 NUDGES = (1 - 2e-7, 1 + 2e-7, 1.0)
 RECENT_OUTPUTS = 16  # A linear layer's input is never further back than this.
@@ -25,20 +40,57 @@ class Replay:
         self.order: list[str] = []  # every key that ran, the candidate's or not
         self.exact: dict[str, Tensor] = {}  # what each of the candidate's tensors should be, given those before it
         self.block_outputs: dict[str, Tensor] = {}  # These let a diagnosis skip the blocks that it does not suspect.
+        self.guesses: Guesses = {}  # These are followed wherever they are a near tie.
+        self.tie_limits: dict[str, float] = {}  # the limit of each router's logits, by the key of its choices
+        self.routes: dict[str, Route] = {}  # those of the latest trace
+        self.exact_routes: dict[str, Route] = {}
+        self._routers = {logits_key(path) for path in run.keyed_modules() if is_choices(path)}
+        self._own_logits: dict[str, Tensor] = {}  # each router's, before the candidate's take their place
+        self.shown: set[str] = set()  # the routers whose choices the candidate has for every token
         self._recent: deque[Tensor] = deque(maxlen=RECENT_OUTPUTS)  # outputs that are wholly the candidate's
 
     def judge(self) -> list[Line]:
         """A verdict on each of the candidate's tensors, in the order in which they are computed."""
+        self.order = []
         with self.exactly():
             self.trace(self._record)
+        self.exact_routes = self.routes
         noise = self._noise()
-        lines = []
-        for key, exact in self.exact.items():
-            given = self.tensors[key]
-            _, width = by_position(key, exact).shape
-            limit = limit_of(noise[key], self.arithmetic, given.dtype, width)
-            lines.append(verdict(key, given, exact, limit))
-        return lines
+        self.tie_limits = {
+            key: self._limit(logits_key(key), route.logits, noise[key]) for key, route in self.exact_routes.items()
+        }
+        return [self._verdict(key, noise[key]) for key in self.exact]
+
+    def _verdict(self, key: str, noise: float) -> Line:
+        if is_choices(key):
+            return choices_verdict(key, self.tensors[key], self.exact_routes[key], self.tie_limits[key])
+        exact = self.exact[key]
+        return verdict(key, self.given(key, exact), exact, self._limit(key, exact, noise))
+
+    def _limit(self, key: str, exact: Tensor, noise: float) -> float:
+        stored = self.tensors[key].dtype if key in self.tensors else torch.float32
+        _, width = by_position(key, exact).shape
+        return limit_of(noise, self.arithmetic, stored, width)
+
+    def given(self, key: str, ours: Tensor) -> Tensor:
+        """The candidate's tensor. If the candidate does not show the order of its experts, it is put in ours."""
+        is_unordered = has_trait(key, Trait.IN_CHOSEN_ORDER) and choices_key(key) not in self.shown
+        return in_our_order(key, self.tensors[key], ours) if is_unordered else self.tensors[key]
+
+    def hidden_ties(self, routes: Mapping[str, Route]) -> dict[str, Tensor]:
+        """Which tokens [T] have a near tie, for each router that has any and whose choices the candidate hides."""
+        ties = {key: route.near_ties(self.tie_limits[key]) for key, route in routes.items() if key not in self.shown}
+        return {key: is_near for key, is_near in ties.items() if is_near.any()}
+
+    def excused_flips(self, lines: Sequence[Line]) -> list[Flip]:
+        """Where the replay followed the port away from our own choices, within the limits."""
+        wrong = {line["name"] for line in lines if not line["passed"]}
+        flips = []
+        for key, route in self.exact_routes.items():
+            if wrong.isdisjoint((key, logits_key(key))):
+                logits = self._own_logits[logits_key(key)]
+                flips += Route(logits, route.chosen).flips(key, logits.topk(route.chosen.shape[-1]).indices)
+        return flips
 
     def _record(self, key: str, output: Tensor, forced: Tensor) -> None:
         self.order.append(key)
@@ -47,6 +99,8 @@ class Replay:
         _, path = split_key(key)
         if path in self.run.blocks:
             self.block_outputs[key] = forced
+        if path in self._routers:
+            self._own_logits[key] = output
 
     @contextmanager
     def exactly(self) -> Iterator[None]:
@@ -67,22 +121,49 @@ class Replay:
         rounded = ggml_product(self.run.model.stored)(path, x, multiply)
         return min(rounded, plain, key=lambda y: error_of(key, found.values, y[0][found.region]))
 
-    def trace(self, observe: Observe, jitter: Generator | None = None) -> None:
-        """Runs the reference, and puts each of the candidate's tensors in place of our own."""
+    def trace(
+        self, observe: Observe, jitter: Generator | None = None, guesses: Guesses | None = None, pinned: bool = False
+    ) -> None:
+        """Runs the reference, and puts each of the candidate's tensors in place of our own.
+
+        `guesses` stand in for the replay's own. With `pinned`, every token keeps the experts of the exact run.
+        """
+        followed = self.guesses if guesses is None else guesses
+        logits: dict[str, Tensor] = {}
+        self.routes = {}
 
         def visit(key: str, output: Tensor) -> Tensor:
-            forced = self._forced(key, output, jitter)
+            if is_choices(key):
+                ours = Route(logits.pop(logits_key(key)), self.exact_routes[key].chosen if pinned else output)
+                self.routes[key] = ours if pinned else self._routed(key, ours, followed.get(key, {}))
+                forced = self.routes[key].chosen
+            else:
+                forced = self._forced(key, output, jitter)
+            if split_key(key)[1] in self._routers:
+                logits[key] = forced
             observe(key, output, forced)
             return forced
 
         self.run.trace(visit, self.tensors)
+
+    def _routed(self, key: str, ours: Route, guesses: Mapping[int, Tensor]) -> Route:
+        """The candidate's choices where it has sound ones, then the guesses that are near ties, and else ours."""
+        chosen = ours.chosen.clone()
+        for position, experts in guesses.items():
+            is_near = Route(ours.logits[position], experts).errors() <= self.tie_limits[key]
+            if is_near and len(experts) == chosen.shape[-1]:  # A mistake may have changed the count.
+                chosen[position] = experts
+        theirs = ports_choices(key, self.tensors.get(key), ours)
+        if theirs and theirs.region == WHOLE:
+            self.shown.add(key)
+        return following(Route(ours.logits, chosen), theirs)
 
     def _forced(self, key: str, output: Tensor, jitter: Generator | None) -> Tensor:
         """Our output, with the candidate's values wherever it has sound ones."""
         given = self.tensors.get(key)
         if given is None or not given.isfinite().all():
             return output
-        found = overlap(key, given, output.shape)
+        found = overlap(key, self.given(key, output), output.shape)
         if found is None:
             return output
         values = found.values if jitter is None else _jittered(found.values, jitter)
@@ -94,13 +175,20 @@ class Replay:
         return forced
 
     def _noise(self) -> dict[str, float]:
-        """The largest error of each step, when the reference itself takes it in the port's arithmetic."""
+        """The largest error of each step, when the reference itself takes it in the port's arithmetic.
+
+        The experts stay those of the exact run, since a flip is no rounding. The noise of a router's choices is
+        that of the logits they were made from.
+        """
         noise: dict[str, float] = defaultdict(float)
 
         def measure(key: str, output: Tensor, forced: Tensor) -> None:
-            if key not in self.exact:
+            if is_choices(key):
+                error = error_of(logits_key(key), self.routes[key].logits, self.exact_routes[key].logits)
+            elif key in self.exact:
+                error = error_of(key, output, self.exact[key])
+            else:
                 return
-            error = error_of(key, output, self.exact[key])
             if error < torch.inf:
                 noise[key] = max(noise[key], error)
 
@@ -111,7 +199,7 @@ class Replay:
             is_steady = seed == 0 or (arithmetic.ggml and nudge != 1)
             jitter = None if is_steady else Generator().manual_seed(seed)
             with computing(self.run.root, arithmetic.dtype, product, arithmetic.half_attention):
-                self.trace(measure, jitter)
+                self.trace(measure, jitter, pinned=True)
         return noise
 
 

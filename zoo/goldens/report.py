@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..display import GREEN, RED, Report, chip, heading, join, note, table, text_table
 from ..terminal import inert, inert_line
 from .measures import Line, first_wrong
+from .routing import Flip
 
 CONTEXT = 5  # tensors shown on each side of the first failure
 NAMES_SHOWN = 3
@@ -41,10 +42,13 @@ class Comparison(Report):
     method: str  # "replay" or "end to end"
     arithmetic: str
     notes: list[str]
+    routing_flips: list[Flip]  # those that were excused as near ties
 
     def _headline(self) -> str:
         if self.passed:
-            return f"PASSED: {len(self.tensors)} tensors are within their limits"
+            is_partial = self.routing_flips and self.method != "replay"
+            extent = ", but only up to a routing flip" if is_partial else ""
+            return f"PASSED: {len(self.tensors)} tensors are within their limits{extent}"
         line = first_wrong(self.tensors)
         if line is None:
             return "FAILED: nothing was compared"
@@ -70,6 +74,9 @@ class Comparison(Report):
             remarks.append(some_names("not compared", self.not_compared))
         if self.not_in_golden:
             remarks.append(some_names("not in the golden", self.not_in_golden))
+        if self.routing_flips:
+            places = [f"{flip['name']} at position {flip['position']}" for flip in self.routing_flips]
+            remarks.append(some_names("routing flips excused as near ties", places))
         return remarks + self.notes
 
     def __str__(self) -> str:

@@ -20,6 +20,7 @@ from refzoo.models import ModelConfig, ModelModule
 from refzoo.models.parts import blocks_of
 from refzoo.ops import Attention, Rope
 from refzoo.ops.errors import RefzooError, require
+from refzoo.ops.experts import ExpertList
 from refzoo.ops.placement import QUERIES_AT_ONCE
 
 from ..hooks import callable_modules, hooked
@@ -60,6 +61,7 @@ class Run(ABC):
         self.root = nn.ModuleDict(dict(self.module.named_children()))
         self.blocks = blocks_of(self.root)
         self.rope = next((module for module in self.root.modules() if isinstance(module, Rope)), None)
+        self.expert_parts = _expert_parts(self.root)
         self.prefix = ""  # This names the pass that is running.
 
     @classmethod
@@ -111,8 +113,12 @@ class Run(ABC):
         with _uncompiled(), hooked(self.root, self._visited_paths(needed), hook):
             self.run_passes()
 
+    def keyed_modules(self) -> dict[str, nn.Module]:
+        """All but those of single experts, which run only if a token chooses them, and only on those tokens."""
+        return {path: module for path, module in callable_modules(self.root).items() if path not in self.expert_parts}
+
     def _visited_paths(self, needed: Collection[str]) -> list[str]:
-        modules = callable_modules(self.root)
+        modules = self.keyed_modules()
         if all(len(one.ids) <= QUERIES_AT_ONCE for one in self.inputs.passes().values()):
             return list(modules)
         needed_paths = {path for _, path in map(split_key, needed)}
@@ -122,6 +128,17 @@ class Run(ABC):
 
     def batch_of_one(self, values: Sequence[int] | int) -> Tensor:
         return torch.tensor([values], device=self.model.device)
+
+
+def _expert_parts(root: nn.Module) -> dict[str, str]:
+    """The path of each single expert and of each module in one, to that path without the expert's number."""
+    lists = {path: module for path, module in root.named_modules() if isinstance(module, ExpertList)}
+    return {
+        inner: inner.replace(f"{path}.{number}", f"{path}.", 1)
+        for path, experts in lists.items()
+        for number, expert in enumerate(experts)
+        for inner, _ in expert.named_modules(prefix=f"{path}.{number}")
+    }
 
 
 def plain_module(model: AnyModel) -> ModelModule:

@@ -20,9 +20,12 @@ from .arithmetic import FLOAT32, attending_in_parts
 from .golden_metadata import GoldenMetadata, parse_metadata
 from .inputs import Decoding
 from .measures import error_of
+from .routing import Route, are_experts, is_choices, logits_key
 from .runs import Run, plain_module
 
-GOLDEN = VersionedFormat("refzoo-golden", 1, "a golden", "; give the file from `refzoo golden` first")
+GOLDEN = VersionedFormat("refzoo-golden", 2, "a golden", "; give the file from `refzoo golden` first")
+# Version 2 added the experts' choices, as integers. A golden without them is still one that older readers open.
+FLOATS_ONLY_GOLDEN = replace(GOLDEN, version=1)
 SAME_MODEL_MARGIN = 1000  # times float32's noise, since another machine sums in another order
 
 
@@ -35,6 +38,10 @@ class Golden:
     def __getitem__(self, key: str) -> Tensor:
         tensor = self.stored[key]
         return tensor.read(PLAIN_TYPES[tensor.kind])
+
+    def route(self, key: str) -> Route:
+        """`key` is that of a router's choices."""
+        return Route(self[logits_key(key)], self[key].long())
 
     def run(self, model: AnyModel, decoding: Decoding | None = None) -> Run:
         """The golden's computation on `model`. A `decoding` takes the place of its own."""
@@ -71,11 +78,16 @@ class Golden:
         require(is_alike, "it has another architecture")
         unseen = dict(self.about.noise[FLOAT32.name])
 
-        def check(key: str, output: Tensor) -> None:
-            if key in unseen:
-                limit = SAME_MODEL_MARGIN * (unseen.pop(key) or 0) + 1e-12
-                expected = self[key]
-                require(output.shape == expected.shape and error_of(key, output, expected) <= limit, f"{key} differs")
+        def check(key: str, output: Tensor) -> Tensor | None:
+            if key not in unseen:
+                return None
+            limit = SAME_MODEL_MARGIN * (unseen.pop(key) or 0) + 1e-12
+            expected = self[key]
+            require(output.shape == expected.shape, f"{key} differs")
+            if is_choices(key):
+                return expected.to(output)  # The logits agreed, but this machine may settle a near tie the other way.
+            require(error_of(key, output, expected) <= limit, f"{key} differs")
+            return None
 
         run = self.run(model)
         try:
@@ -91,7 +103,11 @@ def read_golden(source: Source) -> Golden:
     path = user_path(source)
     about, stored = GOLDEN.read(path)
     with blame(f"{path}: this golden is damaged"):
-        return Golden(path, parse_metadata(about, stored), stored)
+        golden = Golden(path, parse_metadata(about, stored), stored)
+        for key in filter(is_choices, golden.about.order):
+            logits, chosen = golden.route(key)
+            require(are_experts(chosen, logits.shape[-1]), f"{key!r} does not hold its router's experts")
+    return golden
 
 
 def reference_model(model: AnyModel | Source, **load_options: Unpack[LoadOptions]) -> AnyModel:

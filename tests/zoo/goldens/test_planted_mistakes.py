@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, CohereAsrFeatureExtractor, CohereAsrForConditionalGeneration
 from transformers.models.qwen3 import modeling_qwen3 as hf
 
+import family_mistakes
 import qwen3_5_mistakes
 import refzoo
 from helpers import REQUEST, noise
@@ -342,6 +343,7 @@ def test_in_a_plain_loop_head(tiny, tmp_path, cause, tensor):
 def test_every_mistake_in_the_table_is_planted():
     planted = [plant[0] for plant in TEXT_PLANTS + SPEECH_PLANTS + HEAD_PLANTS[:2]]
     planted += [plant[0] for plant in qwen3_5_mistakes.PLANTS + qwen3_5_mistakes.SPARSE_PLANTS]
+    planted += [plant[0] for plant in family_mistakes.EXPERT_PLANTS + family_mistakes.CONFIG_PLANTS]
     for mistake in MISTAKES:
         pattern = ".+".join(map(re.escape, re.split(r"\{.*?\}", mistake.cause)))
         assert any(re.fullmatch(pattern, cause) for cause in planted), mistake.cause

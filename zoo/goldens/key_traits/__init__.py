@@ -2,12 +2,12 @@
 
 import re
 
-from . import delta_net, general, speech
+from . import delta_net, experts, general, speech
 from .trait import Trait
 
 __all__ = ["Trait", "has_trait"]
 
-TABLES = (general.PATTERNS, delta_net.PATTERNS, speech.PATTERNS)
+TABLES = (general.PATTERNS, delta_net.PATTERNS, experts.PATTERNS, speech.PATTERNS)
 
 
 def has_trait(key: str, trait: Trait) -> bool:

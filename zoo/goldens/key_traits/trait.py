@@ -10,6 +10,9 @@ class Trait(Enum):
     READS_A_WINDOW = auto()  # Only its first few positions depend on what came before the pass.
     READS_A_STATE = auto()  # It depends on what its layer kept of earlier tokens, which no mask can hide.
     PROBABILITIES = auto()  # It is attention's weights, [heads, queries, keys].
+    CHOICES = auto()  # It is each token's experts, [T, k], in any order.
+    IN_CHOSEN_ORDER = auto()  # Its second axis is in the order of those choices.
+    ONE_LOGIT = auto()  # It is a sigmoid's input, whose error counts no more for being near 0.
     NORM = auto()
     BATCH_NORM = auto()
     ENDS_IN_PADDING = auto()  # A port may leave its last position out.

@@ -1,12 +1,29 @@
 """The known mistakes of ports. A family or a task with mistakes of its own has a file here, and a line below."""
 
-from . import attention, decision, delta_net, delta_state, feed_forward, linear, norms, qwen3_5, rope, speech
+from . import (
+    attention,
+    decision,
+    delta_net,
+    delta_state,
+    experts,
+    feed_forward,
+    linear,
+    longrope,
+    norms,
+    qwen3_5,
+    rope,
+    speech,
+    windows,
+)
 
 # Where two mistakes give the same tensor, the earlier one is named.
 MISTAKES = (
     *delta_net.MISTAKES,
     *delta_state.MISTAKES,
     *qwen3_5.MISTAKES,
+    *experts.MISTAKES,
+    *windows.MISTAKES,
+    *longrope.MISTAKES,
     *rope.MISTAKES,
     *norms.MISTAKES,
     *feed_forward.MISTAKES,

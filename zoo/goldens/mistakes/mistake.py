@@ -49,13 +49,15 @@ class Mistake:
     needs_rope: bool = False
     needs_whole_pass: bool = False  # It must see all of a long pass in one call.
     from_failure: bool = False  # Its one value is the first wrong position.
+    values_at: Callable[[int], Sequence[Setting]] | None = None  # its values, from the first wrong token's position
+    only_if: Callable[[Run, nn.Module], bool] = lambda run, module: True  # whether a module of its kinds can make it
     rounds: bool = False  # A port settles near ties in its own way, so this mistake is never reproduced exactly.
     overflows: bool = False  # It gives NaN. Only such mistakes are tried on a tensor that is not finite.
 
     def applies_to(self, run: Run, path: str, module: nn.Module) -> bool:
         if self.needs_rope and run.rope is None:
             return False
-        return isinstance(module, self.kinds) and re.search(self.paths, path) is not None
+        return isinstance(module, self.kinds) and bool(re.search(self.paths, path)) and self.only_if(run, module)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ PAIRINGS: dict[str, Pairing] = {"adjacent": "adjacent", "half-split": "half"}  #
 LEAST_BASE = 1.01  # A fit may try any positive number, and a base must be above 1.
 
 
-def _turn_by(config: RopeConfig, x: Tensor, rotation: Rotation) -> Tensor:
+def turn_by(config: RopeConfig, x: Tensor, rotation: Rotation) -> Tensor:
     other = Rope(config, x.shape[-1]).forward(rotation.positions, x.dtype)
     return Rotate(config.pairing).forward(x, other)
 
@@ -24,20 +24,20 @@ def _turn_at(site: Site[Rotate, Setting], x: Tensor, positions: Tensor) -> Tenso
 
 
 def _other_pairing(site: Site[Rotate, str], x: Tensor, rotation: Rotation) -> Tensor:
-    return _turn_by(replace(site.rope.config, pairing=PAIRINGS[site.value]), x, rotation)
+    return turn_by(replace(site.rope.config, pairing=PAIRINGS[site.value]), x, rotation)
 
 
 def _other_base(site: Site[Rotate, float], x: Tensor, rotation: Rotation) -> Tensor:
-    return _turn_by(replace(site.rope.config, base=max(site.value, LEAST_BASE)), x, rotation)
+    return turn_by(replace(site.rope.config, base=max(site.value, LEAST_BASE)), x, rotation)
 
 
 def _unscaled(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
     config = site.rope.config
-    return _turn_by(RopeConfig(config.base, width=config.width), x, rotation)
+    return turn_by(RopeConfig(config.base, width=config.width), x, rotation)
 
 
 def _other_scale(site: Site[Rotate, float], x: Tensor, rotation: Rotation) -> Tensor:
-    return _turn_by(replace(site.rope.config, scale=site.value), x, rotation)
+    return turn_by(replace(site.rope.config, scale=site.value), x, rotation)
 
 
 def _shifted(site: Site[Rotate, int], x: Tensor, rotation: Rotation) -> Tensor:
@@ -54,18 +54,18 @@ def _backwards(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tenso
 
 def _half_width(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
     even_half = x.shape[-1] // 4 * 2
-    return _turn_by(replace(site.rope.config, width=even_half, factors=None), x, rotation)
+    return turn_by(replace(site.rope.config, width=even_half, factors=None, longrope=None), x, rotation)
 
 
 def _whole_width(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
-    return _turn_by(replace(site.rope.config, width=None, factors=None), x, rotation)
+    return turn_by(replace(site.rope.config, width=None, factors=None, longrope=None), x, rotation)
 
 
 def _spread_over_head(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
     """θ^(−2j/d) over r channels is the right formula with a base of θ^(r/d)."""
     config = site.rope.config
     share = (config.width or x.shape[-1]) / x.shape[-1]
-    return _turn_by(replace(config, base=config.base**share), x, rotation)
+    return turn_by(replace(config, base=config.base**share), x, rotation)
 
 
 _mistake = partial(Mistake, needs_rope=True)
