@@ -14,6 +14,7 @@ from family_mistakes import CONFIG_PLANTS, EXPERT_PLANTS, LONG, ORIGINAL, SHORT,
 from helpers import FIXTURES, needs_fixtures
 from ports import about, run_transformers
 from refzoo.goldens.candidates import read_candidate
+from refzoo.goldens.measures import error_of
 from refzoo.goldens.stored_golden import read_golden
 from refzoo.ops import RopeConfig
 from refzoo.ops.rope import LongRope
@@ -143,16 +144,17 @@ def test_hidden_flips_are_found_and_are_the_ports_own(rounded, kept):
     golden, tensors = rounded
     shown = refzoo.assert_matches(golden, only(tensors, f"{kept}|chosen$"))
     hidden = refzoo.assert_matches(golden, only(tensors, kept))
-    assert hidden.routing_flips
-    assert places(hidden.routing_flips) == places(shown.routing_flips)
+    # A flip whose effect is within the limit needs no excuse.
+    assert set() < places(hidden.routing_flips) <= places(shown.routing_flips)
     assert "routing flips excused as near ties" in str(hidden)
-    # A flip moves a token's logits by about 1e-1, so noise with a flip in it would give a limit above 1.
-    assert max(line["limit"] for line in hidden.tensors) < 2e-2
 
 
-def test_the_recorded_noise_has_no_flips_in_it(rounded):
-    golden, _ = rounded
-    assert max(about(golden)["noise"]["bfloat16"]) < 2e-3
+def test_no_limit_has_room_for_a_flip(rounded, alone):
+    golden, tensors = rounded
+    flipped = error_of("lm_head", tensors["lm_head"], load_file(golden)["lm_head"])
+    for either in (golden, alone(golden)):
+        (line,) = refzoo.compare(either, {"lm_head": tensors["lm_head"]}).tensors
+        assert line["limit"] < flipped / 4
 
 
 def second_best_set(mlp):
@@ -204,15 +206,16 @@ def test_without_the_model_a_flip_ends_the_comparison_or_is_suspected(rounded, a
 
 
 @pytest.mark.parametrize(("cause", "name", "part", "plant"), EXPERT_PLANTS, ids=[row[0] for row in EXPERT_PLANTS])
-def test_a_mistake_in_the_experts(made, cause, name, part, plant):
+@pytest.mark.parametrize("kept", ["", pytest.param(LAYERS, marks=pytest.mark.oracle)], ids=["all", "layers"])
+def test_a_mistake_in_the_experts(made, cause, name, part, plant, kept):
     folder, golden = made(name)
     port = theirs(folder)
     plant(port.get_submodule(MLP))
-    tensors = run_transformers(port, golden)
-    check(refzoo.compare(golden, tensors), MLP + part, cause)
-    check(refzoo.compare(golden, only(tensors, LAYERS)), "model.layers.1", cause)
+    report = refzoo.compare(golden, only(run_transformers(port, golden), kept))
+    check(report, "model.layers.1" if kept else MLP + part, cause)
 
 
+@pytest.mark.oracle
 def test_a_mistake_is_named_among_hidden_flips(made):
     folder, golden = made("many tokens")
     port = theirs(folder, torch.bfloat16)
@@ -222,6 +225,7 @@ def test_a_mistake_is_named_among_hidden_flips(made):
     check(report, "model.layers.0", "the gate and up halves")
 
 
+@pytest.mark.oracle
 def test_a_mistake_before_the_router_is_named_at_its_choices(made):
     folder, golden = made("experts")
     port = theirs(folder)
@@ -230,6 +234,7 @@ def test_a_mistake_before_the_router_is_named_at_its_choices(made):
     check(report, f"{MLP}.chosen", "an attention scale of 1,")
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize(("cause", "name", "layer", "keys"), CONFIG_PLANTS, ids=[row[0] for row in CONFIG_PLANTS])
 def test_a_mistake_in_the_window_or_longrope(made, cause, name, layer, keys):
     folder, golden = made(name)
@@ -261,9 +266,11 @@ def check_live(file, tmp_path, length=40, **options):
     # llama.cpp has no node for an activation alone. The others only hand on the output of a part.
     absent = {"model", "self_attn", "linear_attn", "shared_expert", "act_fn"}
     is_dense = not only({line["name"]: 0 for line in report.tensors}, "chosen$")
-    assert {key.split(".")[-1] for key in report.not_compared} <= absent | ({"mlp"} if is_dense else set())
+    unnamed = "linear_attn.norm"  # The graph with experts gives this node no name.
+    assert {key.split(".")[-1] for key in report.not_compared if not key.endswith(unnamed)} <= absent | (
+        {"mlp"} if is_dense else set()
+    )
     assert len(report.notes) == 1
-    return report
 
 
 @pytest.mark.oracle
@@ -290,8 +297,7 @@ def test_llama_cpps_flips_are_found_from_its_layers_alone(tiny, tmp_path):
     tensors = read_candidate(file, read_golden(golden)).tensors
     shown = refzoo.assert_matches(golden, only(tensors, f"{LAYERS}|chosen$"), arithmetic="ggml")
     hidden = refzoo.assert_matches(golden, only(tensors, LAYERS), arithmetic="ggml")
-    assert hidden.routing_flips
-    assert places(hidden.routing_flips) == places(shown.routing_flips)
+    assert set() < places(hidden.routing_flips) <= places(shown.routing_flips)
 
 
 @pytest.mark.oracle
