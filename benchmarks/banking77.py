@@ -1,10 +1,11 @@
-"""Trains a new decision head on SmolLM2 with the default settings, and measures the exported file.
+"""Trains a new head on SmolLM2 with the default settings, and measures the exported file.
 
 The rows in banking77/ are four intents of BANKING77 (Casanueva, Temčinas, Gerz, Henderson and Vulić, PolyAI,
 2020; CC BY 4.0), with the data set's own labels.
 """
 
 import argparse
+import json
 import tempfile
 import time
 from pathlib import Path
@@ -13,23 +14,33 @@ import refzoo
 
 DATA = Path(__file__).with_suffix("")
 
+
+def rows(split: str, task: str) -> list[dict[str, object]]:
+    """The files hold decision requests, of which a classifier takes the state and the label."""
+    requests = [json.loads(line) for line in (DATA / f"{split}.jsonl").read_text().splitlines()]
+    if task == "decision":
+        return requests
+    return [{"text": request["state"], "label": request["questions"]["intent"]["label"]} for request in requests]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=["head", "lora"])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--task", choices=["decision", "classification"], default="decision")
     arguments = parser.parse_args()
     for method in arguments.methods:
         with tempfile.TemporaryDirectory() as scratch:
-            output = Path(scratch, "model.gguf")
+            output = Path(scratch, "model.gguf" if arguments.task == "decision" else "model")
             start = time.perf_counter()
             refzoo.finetune(
                 "HuggingFaceTB/SmolLM2-135M-Instruct",
-                DATA / "train.jsonl",
+                rows("train", arguments.task),
                 output,
                 method,
-                "decision",
+                arguments.task,
                 seed=arguments.seed,
             )
             seconds = time.perf_counter() - start
-            figures = refzoo.evaluate(output, DATA / "test.jsonl")
+            figures = refzoo.evaluate(output, rows("test", arguments.task))
         print(f"{method}, seed {arguments.seed}: accuracy {figures.accuracy:.3f}, trained in {seconds:.0f} s")
