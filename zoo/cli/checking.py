@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 import refzoo
 
 from .common import Base, Context, Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Task, Tokenizer
+from .pooling import Dimensions, Instruction, PromptName
 from .printing import COMPARISON_FAILED, show, show_written
 
 GoldenFile = Annotated[Path, Argument(metavar="GOLDEN", help="A file from `refzoo golden`.")]
@@ -21,7 +22,9 @@ OtherBase = Annotated[
 def golden(
     model: Model,
     output: Annotated[Path, Option("-o", "--output", help="The safetensors file to write.")],
-    prompt: Annotated[str | None, Option(help="For a language model.")] = None,
+    prompt: Annotated[str | None, Option(help="For a language model, an embedder or a classifier.")] = None,
+    query: Annotated[str | None, Option(help="For a reranker.")] = None,
+    document: Annotated[str | None, Option(help="For a reranker.")] = None,
     request: Annotated[Path | None, Option(help="For a decision model: a file with one request.")] = None,
     audio: Annotated[Path | None, Option(help="For a speech model: a clip of up to 35 s.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put the prompt under the chat template.")] = False,
@@ -30,6 +33,9 @@ def golden(
         list[str] | None, Option(help="Keep the modules that match, such as 'model.layers.*'. May be repeated.")
     ] = None,
     dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
+    instruction: Instruction = None,
+    prompt_name: PromptName = None,
+    dimensions: Dimensions = None,
     language: Language = "en",
     punctuation: Punctuation = True,
     dither: Dither = True,
@@ -51,6 +57,11 @@ def golden(
         prompt=prompt,
         request=request,
         audio=audio,
+        query=query,
+        document=document,
+        instruction=instruction,
+        prompt_name=prompt_name,
+        dimensions=dimensions,
         steps=steps,
         patterns=only,
         dtype=dtype,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from refzoo.loaders.progress import progress
-from refzoo.ops.errors import RefzooError
+from refzoo.ops.errors import RefzooError, require
 
 from ..text_files import Text, TextFile
 from .printing import print_warning, reader_has_left, to_json
@@ -108,6 +108,7 @@ class TextJob:
             count += len(places)
             last_line = places[-1].number
             yield outputs
+        require(count, f"{self.file.path}: nothing is written, since that would be an empty array")
         if self.file.form in ("text", "json") and last_line > count:
             cause = f"{self.file.path}: its blank lines ({last_line - count:,}) have no row"
             print_warning(f"{cause}, so the rows after them do not have their lines' numbers")

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import dtype_name, find_dtype
 from refzoo.loaders.edits import foreign_code, is_exactly
+from refzoo.models.classifier import Score
 from refzoo.ops import Attention, CausalConvolution
 from refzoo.ops.blocks import FORMATS, PLAIN_TYPES, block_size
 from refzoo.ops.errors import RefzooError
@@ -25,7 +26,7 @@ from ..hooks import overriding
 
 Multiply = Callable[[Tensor], Tensor]
 Product = Callable[[str, Tensor, Multiply], Tensor]  # from a linear layer's path, input and plain product, its output
-PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
+PLAIN_LAYERS = (nn.Linear, Score, nn.Embedding, nn.Conv1d, nn.Conv2d)
 NEVER_ROUNDED = (CausalConvolution,)  # ggml runs these in float32, whatever the file's type.
 # ggml rounds a product's input to blocks of Q8_K where the weights have blocks of that size, and else to Q8_0 or Q8_1.
 Q8_K_SIZE = 256

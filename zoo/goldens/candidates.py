@@ -127,6 +127,9 @@ def _from_gguf(path: Path, golden: Golden) -> Candidate:
     if gguf.stored.keys() == RESULTS_TENSORS:
         return Candidate(read_results(gguf, golden), GGML)
     wanted = {module for _, module in map(split_key, golden.about.order)}
-    tensors = run_live(path, golden.about.task, golden.about.inputs.passes(), wanted, golden.about.model.context)
+    inputs = golden.about.inputs
+    tensors = run_live(
+        path, golden.about.task, inputs.passes(), wanted, golden.about.model.context, inputs.text_to_tokenize()
+    )
     note = "llama.cpp ran on the CPU, with a float32 cache and no flash attention"
     return Candidate(tensors, GGML_FLOAT32_CACHE, note=note)

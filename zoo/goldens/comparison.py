@@ -21,14 +21,18 @@ from .diagnosis import FIT, NO_FIT, Diagnosis, best_cause, layout_causes
 from .end_to_end import EndToEnd
 from .further_blocks import further_block_cause
 from .hidden_flips import hidden_flips
-from .inputs import STEPS
+from .inputs import IDS_KEY, STEPS
 from .measures import Line, first_wrong, limit_of
+from .other_tokens import ids_cause, ids_failure, other_tokens_cause, port_ids
 from .replay import Replay
 from .report import Comparison, some_names
 from .routing import Flip, Route, following, is_choices, is_summed, logits_key, other_count_cause, ports_choices
 from .runs import Run, split_key
 from .stored_golden import Golden, read_golden
 from .unloaded_head import unloaded_head_cause
+
+# Near 1 a probability has a tiny limit, which the number that a mistake gives in its place cannot meet.
+LEAST_SHORT_LIMIT = 1e-8
 
 
 class CompareOptions(LoadOptions, total=False):
@@ -54,6 +58,14 @@ def compare(
     if summed:
         notes.append(some_names("left out, since they are sums over the experts, as in transformers", summed))
         tensors = {key: values for key, values in tensors.items() if key not in summed}
+    run_class = reference.about.run_class
+    their_ids = port_ids(port.tensors) if run_class.checks_ids else None
+    our_ids = list(reference.about.inputs.passes()[""].ids)
+    wrong_ids = None if their_ids == our_ids else their_ids
+    if their_ids == our_ids:
+        notes.append(f"the port's {IDS_KEY} are the golden's")
+    if tensors and tensors.keys() <= set(run_class.short_paths):
+        notes.append("so few values can pass, or match a cause, by chance; save pool too")
 
     chosen = stated or port.arithmetic
     if chosen is None:
@@ -65,7 +77,7 @@ def compare(
 
     loaded = None
     try:
-        if tensors:
+        if tensors or wrong_ids is not None:
             loaded = reference.open_model(model, **load_options)
     except RefzooError as error:
         if model is not None or load_options.get("base") is not None:
@@ -73,7 +85,11 @@ def compare(
         notes.append(f"compared end to end, which is less sharp and finds few causes; give --model to replay ({error})")
 
     judge = _Judge(reference, port, tensors, chosen, notes)
-    if not tensors:
+    if wrong_ids is not None:
+        line = ids_failure(wrong_ids, our_ids)
+        finding = _Finding([line], ids_cause(line, wrong_ids, reference.run(loaded) if loaded else None))
+        notes.append(line["fault"])
+    elif not tensors:
         cause = f"The candidate has no tensor in common with the golden, whose names are like {order[0]}."
         finding = _Finding([], cause)
     elif loaded:
@@ -82,7 +98,7 @@ def compare(
         finding = judge.end_to_end()
 
     failure = first_wrong(finding.lines)
-    if failure and not stated and chosen is FLOAT32 and not is_choices(failure["name"]):
+    if failure and failure["name"] in tensors and not stated and chosen is FLOAT32 and not is_choices(failure["name"]):
         narrow = _narrower_dtype(tensors[failure["name"]])
         if narrow:
             advice = f"if the port computes in that, state it with --arithmetic {narrow}"
@@ -94,7 +110,7 @@ def compare(
         likely_cause=finding.cause,
         tensors=finding.lines,
         not_compared=[key for key in order if key not in compared],
-        not_in_golden=[key for key in port.tensors if key not in tensors],
+        not_in_golden=[key for key in port.tensors if key not in tensors and (key != IDS_KEY or their_ids is None)],
         method="replay" if loaded else "end to end",
         arithmetic=chosen.name,
         notes=notes,
@@ -183,6 +199,13 @@ class _Judge:
         return _Finding(lines, cause)
 
     def _cause(self, replay: Replay, failure: Line, lines: list[Line]) -> str:
+        if failure["name"] in replay.run.short_paths:
+            failure = failure.copy()
+            failure["limit"] = max(failure["limit"], LEAST_SHORT_LIMIT)
+        cause = None if is_choices(failure["name"]) else other_tokens_cause(replay, failure)
+        return cause or self._cause_in_modules(replay, failure, lines)
+
+    def _cause_in_modules(self, replay: Replay, failure: Line, lines: list[Line]) -> str:
         if failure["error"] is None:
             return self._misshapen(failure)
         if is_choices(failure["name"]):
@@ -250,7 +273,8 @@ class _Judge:
         self._note_ties(judged.hidden_ties(failure), "a routing flip, which cannot be followed without the model")
         if is_choices(key):
             return _Finding(lines, self._other_experts(failure, self.golden.route(key)))
-        cause = best_cause(layout_causes(key, self.tensors[key], self.golden[key], None), failure)
+        can_fit = key not in self.golden.about.run_class.short_paths
+        cause = best_cause(layout_causes(key, self.tensors[key], self.golden[key], None), failure) if can_fit else None
         advice = "give the model, so that the step can be replayed"
         return _Finding(lines, cause or f"{NO_FIT} from the values alone; {advice}.")
 

@@ -101,6 +101,7 @@ class Diagnosis:
         self.prefix, self.path = split_key(self.key)
         self.modules = callable_modules(self.run.root)
         self.budget = BLOCK_BUDGET
+        self.can_fit = self.path not in self.run.short_paths
         unchecked = self._unchecked_paths()
         self.suspected_blocks = {self._block_of(path) for path in unchecked} - {""}
         self.suspects = [
@@ -113,6 +114,7 @@ class Diagnosis:
         head_dim = self.run.rope.head_dim if self.run.rope else None
         exact = self.replay.exact[self.key]
         by_layout = layout_causes(self.key, self.replay.given(self.key, exact), exact, head_dim)
+        by_layout = by_layout if self.can_fit else []
         # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
         groupings: list[Grouping] = [
             lambda path: "",  # everywhere
@@ -121,6 +123,10 @@ class Diagnosis:
             lambda path: self.run.expert_parts.get(path, path),  # in one module, or in one of every expert
         ]
         with self.replay.exactly(), self._skipping_other_blocks():
+            # A mistake of a head's own needs no search of the blocks, all of which may be suspects.
+            in_heads = (trial for trial in self._trials(self._head_of, []) if trial.scope[0] in self.run.heads)
+            if cause := self._search(in_heads, []):
+                return cause
             for tier, grouping in enumerate(groupings):
                 cause = self._search(self._trials(grouping, groupings[:tier]), by_layout)
                 if cause:
@@ -205,7 +211,7 @@ class Diagnosis:
             explanations.append(self._explain(outcome))
             place = trial._replace(value=None)
             least_error = starts[place].error if place in starts else math.inf
-            if trial.mistake.fitted and outcome.error < least_error:
+            if trial.mistake.fitted and self.can_fit and outcome.error < least_error:
                 starts[place] = Outcome(trial, outcome.error)
         explanations += by_layout
         if not best_cause(explanations, self.failure):
@@ -216,7 +222,7 @@ class Diagnosis:
         trial = outcome.trial
         cause = trial.mistake.cause.format(trial.value)
         place = self._place_of(trial.scope)
-        if place and not self.path.startswith(place):
+        if place and not self.path.startswith(place) and place not in self.run.heads:
             cause += f" in {place}"
         if trial.only_pass:
             cause += ", in the cached steps"

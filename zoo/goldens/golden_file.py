@@ -32,7 +32,7 @@ from ..terminal import inert_line
 from ..text.language import Chat, Prompt
 from .arithmetic import ARITHMETICS, FLOAT32, Arithmetic, computing, ggml_product
 from .golden_metadata import GOLDEN_DTYPES
-from .inputs import Given
+from .inputs import DEFAULT_STEPS, Given
 from .measures import error_of
 from .routing import is_choices, logits_key
 from .runs import Run, plain_module, split_key
@@ -63,16 +63,25 @@ def golden(
     prompt: Prompt | Chat | None = None,
     request: Mapping[str, Any] | Source | None = None,
     audio: Audio | None = None,
-    steps: int = 4,
+    query: str | None = None,
+    document: str | None = None,
+    steps: int = DEFAULT_STEPS,
     patterns: Patterns | None = None,
     dtype: DType = torch.float32,
     chat: bool = False,
     language: str = "en",
     punctuation: bool = True,
     dither: bool = True,
+    instruction: str | None = None,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
     **load_options: Unpack[GoldenLoadOptions],
 ) -> Path:
-    """Writes every module's output, or those that match `patterns`, for one prompt, request or clip."""
+    """Writes every module's output, or those that match `patterns`, for one input.
+
+    That is a `prompt` for a language model, an embedder or a classifier, a `query` and a `document` for a reranker,
+    a `request` for a decision model, and `audio` for a speech model.
+    """
     path = user_path(output)
     GOLDEN.require_replaceable(path)
     dtype = parse_dtype(dtype)
@@ -81,8 +90,6 @@ def golden(
     if isinstance(request, str | os.PathLike):
         request = read_document(Path(request))
 
-    loaded = reference_model(model, **load_options)
-    run_class = RUNS[loaded.task]
     given = Given(
         prompt=prompt,
         request=request,
@@ -92,19 +99,27 @@ def golden(
         language=language,
         punctuation=bool(punctuation),
         dither=bool(dither),
+        query=query,
+        document=document,
+        instruction=instruction,
+        prompt_name=prompt_name,
+        dimensions=dimensions,
     )
-    cause = f"{loaded.name} is a {loaded.task} model, so it takes --{run_class.argument}, and no other input"
-    require(given.arguments() == [run_class.argument], cause)
+    opened = reference_model(model, **load_options)
+    loaded = RUNS[opened.task].model_for(opened, given)
+    run_class = RUNS[loaded.task]
+    run_class.check_given(loaded, given)
     run = run_class.start(loaded, given)
 
     tensors = _record(run, dtype, patterns)
     size = sum(tensor.nbytes for tensor in tensors.values())
     if size > LARGE:
         warnings.warn(f"{path} will take {human_size(size)}; patterns (--only) select fewer tensors", stacklevel=2)
-    noise = {name: _noise(run, tensors, dtype, arithmetic) for name, arithmetic in ARITHMETICS.items()}
+    pooled = run.pooled
+    noise = {name: _noise(run, tensors, pooled, dtype, arithmetic) for name, arithmetic in ARITHMETICS.items()}
     about = {
         "task": loaded.task,
-        "model": _describe(loaded, may_be_edited=loaded is model),
+        "model": _describe(loaded, may_be_edited=opened is model),
         "dtype": dtype_name(dtype),
         "inputs": run.inputs.as_json(),
         "order": list(tensors),
@@ -151,17 +166,18 @@ def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str
     return tensors
 
 
-def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmetic: Arithmetic) -> list[float | None]:
+def _noise(
+    run: Run, tensors: dict[str, Tensor], pooled: Tensor | None, recorded: torch.dtype, arithmetic: Arithmetic
+) -> list[float | None]:
     """How far each tensor moves, end to end, in an arithmetic. It sets the limits where the model cannot be had."""
-    errors: dict[str, float | None] = {}
+    errors: dict[str, float] = {}
 
     def measure(key: str, output: Tensor) -> Tensor | None:
         if is_choices(key):
             errors[key] = 0.0
             return tensors[key].to(output)  # A flip is no rounding, so each token keeps its experts.
         if key in tensors:
-            error = error_of(key, output, tensors[key])
-            errors[key] = float(f"{error:.2g}") if math.isfinite(error) else None
+            errors[key] = error_of(key, output, tensors[key])
         return None
 
     # A float32 golden would not differ from itself, so its own rounding is measured against float64.
@@ -170,7 +186,9 @@ def _noise(run: Run, tensors: dict[str, Tensor], recorded: torch.dtype, arithmet
     product = ggml_product(run.model.stored) if arithmetic.ggml else None
     with computing(run.root, dtype, product, arithmetic.half_attention):
         run.trace(measure, tensors)
-    return [errors[key] for key in tensors]
+    expected = run.expected_noise(pooled, arithmetic.dtype, given=())
+    noise = [max(errors[key], expected.get(key, 0.0)) for key in tensors]
+    return [float(f"{error:.2g}") if math.isfinite(error) else None for error in noise]
 
 
 def _describe(model: AnyModel, may_be_edited: bool) -> dict[str, object]:

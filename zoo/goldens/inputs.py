@@ -14,6 +14,8 @@ from ..text.language import Chat, Prompt
 
 ID_LIMIT = 2**31  # Ports hold a token's id in a signed 32-bit number.
 FIGURE_LIMIT = 1e300
+DEFAULT_STEPS = 4
+IDS_KEY = "input_ids"  # under which a port may give the tokens that it ran
 
 
 class PassNames(NamedTuple):
@@ -41,6 +43,11 @@ class Pass(NamedTuple):
     option_rows: Sequence[int] = ()  # the tokens that a head reads
 
 
+class TextToTokenize(NamedTuple):
+    text: str
+    add_special_tokens: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Given:
     """The arguments of `golden` that say what to run. Each task reads its own."""
@@ -53,11 +60,22 @@ class Given:
     language: str
     punctuation: bool
     dither: bool
+    query: str | None = None
+    document: str | None = None
+    instruction: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
 
     def arguments(self) -> list[str]:
         """The names of the inputs that were given."""
-        inputs = {"prompt": self.prompt, "request": self.request, "audio": self.audio}
-        return [name for name, value in inputs.items() if value is not None]
+        return self._given("prompt", "request", "audio", "query", "document")
+
+    def options(self) -> list[str]:
+        """The names of those options that were given which only some tasks have."""
+        return self._given("instruction", "prompt_name", "dimensions")
+
+    def _given(self, *names: str) -> list[str]:
+        return [name for name in names if vars(self)[name] is not None]
 
 
 @dataclass(frozen=True)
@@ -92,6 +110,10 @@ class Inputs(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """The inputs that a golden stores as tensors."""
         return {}
+
+    def text_to_tokenize(self) -> TextToTokenize | None:
+        """What a port's own tokenizer should make the first pass's ids of, where that is checked."""
+        return None
 
 
 def is_figure(value: Any) -> bool:

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refzoo.loaders.checkpoint import Checkpoint
 from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.extras import require_extra
 from refzoo.loaders.opening import read_checkpoint
-from refzoo.loaders.registry import architecture_of
+from refzoo.loaders.registry import architecture_for, architecture_in, architecture_of
 from refzoo.models import ModelConfig, backbone_of
 from refzoo.ops.errors import blame, require
 
-from .inputs import Pass
+from .inputs import IDS_KEY, Pass, TextToTokenize
 from .tasks import RUNS
 
 # llama-cpp-python does not bind this C++ function, so it is called by its mangled name.
@@ -30,6 +31,7 @@ NODE_DTYPES = {GGML_F32: torch.float32, GGML_I32: torch.int32}
 GGML_LOG_ERROR = 4
 LEAST_CONTEXT = 32
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this.
+FRAMING_ROOM = 8  # tokens that a text may have beyond one for each byte
 
 
 class _Node(ctypes.Structure):
@@ -66,7 +68,9 @@ class LlamaCpp:
     Each `Any` here is a ctypes value.
     """
 
-    def __init__(self, path: Path, capacity: int, wanted: Collection[str], context: int | None = None) -> None:
+    def __init__(
+        self, path: Path, capacity: int, wanted: Collection[str], context: int | None = None, task: str | None = None
+    ) -> None:
         require_extra("llama", "running a GGUF in llama.cpp")
         from llama_cpp import llama_cpp
 
@@ -75,7 +79,7 @@ class LlamaCpp:
         self.path = path
         self.capacity = capacity
         self.wanted = wanted  # module paths
-        checkpoint = read_checkpoint(open_source(path))
+        checkpoint = _checkpoint(path, task)
         self.row_of = checkpoint.weights().row
         self.task = architecture_of(checkpoint.config).task
         with blame(path):
@@ -98,12 +102,15 @@ class LlamaCpp:
             api.llama_backend_init()
             loading = api.llama_model_default_params()
             loading.n_gpu_layers = 0
-            model = api.llama_model_load_from_file(bytes(self.path), loading)
-            self._require(model)
-            stack.callback(api.llama_model_free, model)
-            self.context = api.llama_init_from_model(model, self._context_options(on_node))
+            self.model = api.llama_model_load_from_file(bytes(self.path), loading)
+            self._require(self.model)
+            stack.callback(api.llama_model_free, self.model)
+            self.context = api.llama_init_from_model(self.model, self._context_options(on_node))
             self._require(self.context)
             stack.callback(api.llama_free, self.context)
+            pools = api.llama_pooling_type(self.context) != api.LLAMA_POOLING_TYPE_NONE
+            cause = f"{self.path}: it has no pooling type, so llama.cpp gives no vector for a text"
+            require(pools or not self.graph.pools, f"{cause}; `refzoo convert --task {self.task}` writes a mended copy")
             yield
 
     def _context_options(self, on_node: Any) -> Any:
@@ -113,11 +120,25 @@ class LlamaCpp:
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.type_k = options.type_v = GGML_F32
         options.flash_attn_type = self.api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        options.pooling_type = self.api.LLAMA_POOLING_TYPE_NONE
+        options.pooling_type = self._pooling_type()
         options.embeddings = self.graph.gives_embeddings
         options.op_offload = False
         options.cb_eval = on_node
         return options
+
+    def _pooling_type(self) -> int:
+        if self.graph.ranks:
+            return self.api.LLAMA_POOLING_TYPE_RANK
+        return self.api.LLAMA_POOLING_TYPE_UNSPECIFIED if self.graph.pools else self.api.LLAMA_POOLING_TYPE_NONE
+
+    def tokenize(self, given: TextToTokenize) -> list[int]:
+        text = given.text.encode()
+        room = len(text) + FRAMING_ROOM
+        ids = (self.api.llama_token * room)()
+        vocabulary = self.api.llama_model_get_vocab(self.model)
+        count = self.api.llama_tokenize(vocabulary, text, len(text), ids, room, given.add_special_tokens, True)
+        self._require(count >= 0)
+        return ids[:count]
 
     def forward(self, ids: Sequence[int], start: int = 0, option_rows: Sequence[int] = ()) -> dict[str, Tensor]:
         """Runs `ids` at the positions from `start`; a start of 0 empties the cache. Gives tensors by module path."""
@@ -175,6 +196,14 @@ class LlamaCpp:
         return path if path in self.wanted and node.type in NODE_DTYPES else None
 
 
+def _checkpoint(path: Path, task: str | None) -> Checkpoint:
+    """The file is read for the golden's task where it can be, since it may not say what it is for."""
+    file = open_source(path)
+    own = architecture_in(file)
+    can_serve = task is not None and own is not None and own.task in architecture_for(task).also_reads
+    return read_checkpoint(file, task=task if can_serve else None)
+
+
 def _allocation(config: ModelConfig, capacity: int, context: int | None) -> int:
     """llama.cpp chooses LongRoPE's factors by the context that it allocates. They must be those of `context`."""
     least = max(capacity, LEAST_CONTEXT)
@@ -192,16 +221,26 @@ def _allocation(config: ModelConfig, capacity: int, context: int | None) -> int:
 
 
 def run_live(
-    path: Path, task: str, passes: Mapping[str, Pass], wanted: Collection[str], context: int | None = None
+    path: Path,
+    task: str,
+    passes: Mapping[str, Pass],
+    wanted: Collection[str],
+    context: int | None = None,
+    text: TextToTokenize | None = None,
 ) -> dict[str, Tensor]:
-    """llama.cpp's tensors for a golden's passes, under the golden's keys. `context` is the one that it records."""
+    """llama.cpp's tensors for a golden's passes, under the golden's keys, and the ids that it makes of `text`.
+
+    `context` is the one that the golden records.
+    """
     refusal = RUNS[task].llama_refusal
     require(not refusal, f"{path}: {refusal}")
     capacity = max(one.start + len(one.ids) for one in passes.values())
-    llama = LlamaCpp(path, capacity, wanted, context)
+    llama = LlamaCpp(path, capacity, wanted, context, task)
     require(llama.task == task, f"{path}: this is not a {task} model, as the golden's is")
     tensors = {}
     with llama.running():
+        if text:
+            tensors[IDS_KEY] = torch.tensor(llama.tokenize(text))
         for prefix, one in passes.items():
             for module_path, values in llama.forward(one.ids, one.start, one.option_rows).items():
                 tensors[prefix + module_path] = values

@@ -193,6 +193,7 @@ class Replay:
                 noise[key] = max(noise[key], error)
 
         arithmetic = self.arithmetic
+        exact_pooled = self.run.pooled
         for seed, nudge in enumerate(NUDGES):
             product = ggml_product(self.run.model.stored, nudge) if arithmetic.ggml else None
             # A jitter would move the near ties that a nudge is there to tip.
@@ -200,6 +201,8 @@ class Replay:
             jitter = None if is_steady else Generator().manual_seed(seed)
             with computing(self.run.root, arithmetic.dtype, product, arithmetic.half_attention):
                 self.trace(measure, jitter, pinned=True)
+            for key, expected in self.run.expected_noise(exact_pooled, arithmetic.dtype, self.tensors).items():
+                noise[key] = max(noise[key], expected)
         return noise
 
 

@@ -3,7 +3,7 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self, cast
@@ -47,12 +47,17 @@ class Run(ABC):
 
     task: ClassVar[Task]
     argument: ClassVar[str]  # the one of `golden` that gives the input
+    further_arguments: ClassVar[tuple[str, ...]] = ()  # those that must come with it
+    options: ClassVar[tuple[str, ...]] = ()  # those of `Given.options` that the task has
     pass_names: ClassVar[PassNames]
     logits_path: ClassVar[str]
     input_tensors: ClassVar[tuple[str, ...]] = ()  # the keys of the inputs that a golden stores as tensors
     heads: ClassVar[tuple[str, ...]] = ()  # the paths outside the blocks that a diagnosis suspects as a whole
     only_add_matrices: ClassVar[tuple[type[nn.Module], ...]] = ()  # These never multiply by their own matrices.
     llama_refusal: ClassVar[str] = ""  # why llama.cpp cannot run this task, if it cannot
+    checks_ids: ClassVar[bool] = False  # A port makes its own tokens, so it may have run others than the golden's.
+    short_paths: ClassVar[tuple[str, ...]] = ()  # These have so few values that a fitted cause would match anything.
+    pooled: Tensor | None = None  # the last pass's one vector for its whole text, where the model makes one
 
     def __init__(self, model: AnyModel, inputs: Inputs) -> None:
         self.model = model
@@ -63,6 +68,21 @@ class Run(ABC):
         self.rope = next((module for module in self.root.modules() if isinstance(module, Rope)), None)
         self.expert_parts = _expert_parts(self.root)
         self.prefix = ""  # This names the pass that is running.
+
+    @classmethod
+    def model_for(cls, model: AnyModel, given: Given) -> AnyModel:
+        """The model that takes these inputs: this one, or the language model under its head."""
+        return model
+
+    @classmethod
+    def check_given(cls, model: AnyModel, given: Given) -> None:
+        arguments = [cls.argument, *cls.further_arguments]
+        kind = f"{model.name} is {'an' if cls.task[0] in 'aeiou' else 'a'} {cls.task} model"
+        require(
+            given.arguments() == arguments, f"{kind}, so it takes --{' and --'.join(arguments)}, and no other input"
+        )
+        for option in given.options():
+            require(option in cls.options, f"{kind}, so it takes no --{option.replace('_', '-')}")
 
     @classmethod
     @abstractmethod
@@ -89,6 +109,24 @@ class Run(ABC):
     @abstractmethod
     def run_passes(self) -> None:
         """Sets `prefix` and calls the module, once for each pass."""
+
+    def other_ids(self) -> dict[str, list[int]]:
+        """Where `checks_ids`: the tokens that each known mistake makes of the inputs, by its cause."""
+        return {}
+
+    def outputs_on(self, ids: list[int], keys: list[str]) -> dict[str, Tensor]:
+        """Where `checks_ids`: some of the tensors that other tokens give."""
+        raise NotImplementedError
+
+    def outputs_with_padding(self, key: str) -> Iterator[tuple[str, Tensor]]:
+        """Where `checks_ids`: what each way of taking padding for text gives at `key`, with its cause."""
+        return iter(())
+
+    def expected_noise(
+        self, exact_pooled: Tensor | None, dtype: torch.dtype, given: Collection[str]
+    ) -> dict[str, float]:
+        """After a pass in `dtype`: the least noise to assume for the `short_paths`. `given` are the port's keys."""
+        return {}
 
     @torch.no_grad()
     def trace(self, visit: Visit, needed: Collection[str]) -> None:

@@ -16,6 +16,8 @@ from refzoo.ops.errors import RefzooError, blame, require
 
 from ..loading import LoadOptions, as_model
 from ..model import AnyModel, Model
+from ..pooled import FromLanguageModel
+from ..text.language import LanguageModel
 from .arithmetic import FLOAT32, attending_in_parts
 from .golden_metadata import GoldenMetadata, parse_metadata
 from .inputs import Decoding
@@ -63,6 +65,8 @@ class Golden:
             load_options["task"] = load_options.get("task") or self.about.task
             load_options["context"] = load_options.get("context") or recorded.context
         loaded = reference_model(model, **load_options)
+        if isinstance(loaded, FromLanguageModel) and self.about.task == LanguageModel.task:
+            loaded = loaded.language_model
         with blame(f"{loaded.source or loaded.name} is not the model of {self.path}"):
             self._check_reproduces(loaded)
         return loaded

@@ -78,6 +78,8 @@ def test_a_failure_leaves_the_old_vectors_and_other_files(cli, tiny, plain, tmp_
     pipe(monkeypatch, '"a"\n"b"\n5\n')
     done = cli("embed", tiny("embedder"), "-", "-o", tmp_path / "v.npy")
     assert (done.status, "-, line 3: expected a string" in done.err) == (2, True)
+    pipe(monkeypatch, "")
+    assert "nothing is written" in cli("embed", tiny("embedder"), "-", "-o", tmp_path / "v.npy").err
     assert np.load(tmp_path / "v.npy") == [7]
     (tmp_path / "notes.npy").write_text("mine")
     assert "not overwritten" in cli("embed", tiny("embedder"), plain, "-o", tmp_path / "notes.npy").err

@@ -33,6 +33,8 @@ class Graph:
     rearranged: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     with_heads: str  # a pattern for the paths whose tensors have an axis of heads
     gives_embeddings: bool = False  # The graph ends in embeddings, and not in logits.
+    pools: bool = False  # It then pools them, as the file says.
+    ranks: bool = False  # Its pooling is rank pooling, whatever the file says.
 
     def path_of(self, name: str, operation: str, operand: str) -> str | None:
         """Our path for a node. `operand` is the name of its first operand."""

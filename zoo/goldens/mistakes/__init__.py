@@ -10,6 +10,7 @@ from . import (
     linear,
     longrope,
     norms,
+    pooled,
     qwen3_5,
     rope,
     speech,
@@ -18,6 +19,7 @@ from . import (
 
 # Where two mistakes give the same tensor, the earlier one is named.
 MISTAKES = (
+    *pooled.MISTAKES,
     *delta_net.MISTAKES,
     *delta_state.MISTAKES,
     *qwen3_5.MISTAKES,
