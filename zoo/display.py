@@ -106,6 +106,12 @@ def chip(text: str, colour: str = GREY, title: object = "") -> Markup:
     return Markup('<span style="{}" title="{}">{}</span>').format(style, title, text)
 
 
+def verbatim(text: str) -> Markup:
+    """A prompt or a template, in which every space and newline counts and so is shown."""
+    shown = text.replace("\n", "↵\n")
+    return Markup('<code style="white-space:pre-wrap">{}</code>').format(f'"{shown}"')
+
+
 def bar(share: float, colour: str = BLUE) -> Markup:
     style = f"display:inline-block;vertical-align:middle;height:.9em;width:{200 * share:.0f}px;background:{colour}"
     return Markup('<span style="{}"></span> {}').format(style, f"{share:.3f}")

@@ -117,8 +117,11 @@ class Model(Shown, Generic[Module, Config]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {', '.join(self._facts().values())})"
 
+    def _settings(self) -> dict[str, object]:
+        return vars(self.config)
+
     def _html(self) -> str:
-        shown = {**self._facts(), **vars(self.config), "tokenizer": self.tokenizer}
+        shown = {**self._facts(), **self._settings(), "tokenizer": self.tokenizer}
         return facts(f"{type(self).__name__}: {self.name}", shown)
 
 

@@ -15,6 +15,7 @@ from refzoo.loaders.containers.sources import Source, open_source
 from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.weights import plan
 from refzoo.models.conformer import SUBSAMPLING
+from refzoo.ops import Experts
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
@@ -24,7 +25,8 @@ from .decision.questions import Payload, parse_question
 from .drawing import ROW, as_array, axes_or_new, label_ticks, legend_beside, write_in_cell
 from .goldens.runs import split_key
 from .model import AnyModel
-from .probing import attention_of, eager_model, of_head, recording
+from .pooled_plots import class_probabilities, ranking, similarity
+from .probing import attention_of, eager_model, of_head, reading, recording
 from .records import read_records
 from .speech.audio import Audio, read_chunk
 from .speech.transcribing import SpeechModel
@@ -36,12 +38,16 @@ if TYPE_CHECKING:
 __all__ = [
     "attention",
     "calibration",
+    "chosen_experts",
+    "class_probabilities",
     "cross_attention",
     "decision_terms",
     "errors",
     "log_mel",
     "logit_lens",
     "quantisation_error",
+    "ranking",
+    "similarity",
     "training_curve",
 ]
 
@@ -49,6 +55,7 @@ __all__ = [
 LAYER_IN_NAME = re.compile(r"(?:(?P<half>enc|dec)oder\.|model\.)layers\.(?P<number>\d+)")
 AROUND_ROLE = re.compile(r"^model\.|layers\.\d+\.|\.weight$")
 LAYER_TICKS = 16
+EXPERTS_WRITTEN = 3  # in a cell
 
 
 class TranscriptOptions(TypedDict, total=False):
@@ -62,17 +69,16 @@ class TranscriptOptions(TypedDict, total=False):
 
 def attention(model: AnyModel, prompt: Prompt, layer: int = 0, head: int | None = None, ax: Axes | None = None) -> Axes:
     """Which tokens each token looks at."""
-    model = eager_model(model, LanguageModel)
-    ids = model.prompt_ids(prompt)
-    watched = attention_of(model.module.model, layer)
-    with recording(model.module, [watched.probs]) as calls:
-        model.logits(ids)
+    read = reading(model, prompt)
+    tokens = read.tokens
+    watched = attention_of(read.backbone, layer)
+    with recording(read.backbone, [watched.probs]) as calls:
+        read.run()
     probs, which = of_head(watched.own(calls)[0], head)
 
-    ax = axes_or_new(ax, 2.8 + ROW * len(ids), 1.7 + ROW * len(ids))
+    ax = axes_or_new(ax, 2.8 + ROW * len(tokens), 1.7 + ROW * len(tokens))
     future = np.triu(np.ones(probs.shape, bool), 1)
     image = ax.imshow(np.ma.masked_array(as_array(probs), future), cmap="Blues", vmin=0, vmax=1)
-    tokens = model.tokenizer.pieces(ids)
     label_ticks(ax.xaxis, tokens, rotation=90)
     label_ticks(ax.yaxis, tokens)
     ax.figure.colorbar(image, ax=ax, label="probability", shrink=0.8)
@@ -108,6 +114,35 @@ def logit_lens(model: AnyModel, prompt: Prompt, every: int = 1, ax: Axes | None 
     label_ticks(ax.yaxis, [str(layer) for layer in layers])
     ax.figure.colorbar(image, ax=ax, label="probability", shrink=0.8)
     ax.set(title="Each layer's guess at the next token", xlabel="token", ylabel="layer")
+    return ax
+
+
+def chosen_experts(model: AnyModel, prompt: Prompt, every: int = 1, ax: Axes | None = None) -> Axes:
+    """Each token's first few experts in each layer that has some, the likeliest first, shaded by that one's weight."""
+    read = reading(model, prompt)
+    every = require_count("every", every)
+    blocks = enumerate(read.backbone.layers)
+    sparse = [(layer, part) for layer, block in blocks for part in block.modules() if isinstance(part, Experts)]
+    require(sparse, "this plot needs a model with experts")
+    with (
+        recording(read.backbone, [part.chosen for _, part in sparse]) as choices,
+        recording(read.backbone, [part.chosen_weights for _, part in sparse]) as weights,
+    ):
+        read.run()
+    layers = [str(layer) for layer, _ in sparse[::every]]
+    shades = [as_array(in_layer[:, 0]) for in_layer in weights[::every]]
+
+    ax = axes_or_new(ax, 2 + 0.85 * len(read.tokens), 1.3 + ROW * len(layers))
+    image = ax.imshow(shades, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+    for row, in_layer in enumerate(choices[::every]):
+        for column, experts in enumerate(in_layer[:, :EXPERTS_WRITTEN].tolist()):
+            write_in_cell(ax, column, row, " ".join(map(str, experts)), shades[row][column])
+    label_ticks(ax.xaxis, read.tokens)
+    label_ticks(ax.yaxis, layers)
+    ax.figure.colorbar(image, ax=ax, label="first's weight")
+    used = choices[0].shape[-1]
+    which = f", the first {EXPERTS_WRITTEN} of {used}" if used > EXPERTS_WRITTEN else ""
+    ax.set(title=f"Each token's experts{which}", xlabel="token", ylabel="layer")
     return ax
 
 

@@ -76,6 +76,14 @@ class PooledModel(Model[Module, Config]):
                 bar.update(len(batch))
         return outputs
 
+    def _facts(self) -> dict[str, str]:
+        return super()._facts() | {"architecture": f"{self.config.model_type} on {self.config.backbone.model_type}"}
+
+    def _settings(self) -> dict[str, object]:
+        """The head's own come first, since they say how to call the model."""
+        own = {name: value for name, value in vars(self.config).items() if name != "backbone"}
+        return own | {"context": self.config.context, "backbone": self.config.backbone}
+
     @torch.no_grad()
     def _run(self, rows: Sequence[Sequence[int]]) -> Tensor:
         ids = pad_right(rows, device=self.device)

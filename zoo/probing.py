@@ -3,29 +3,77 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
+from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.wrappers import unwrapped_tree
-from refzoo.models import ModelModule
+from refzoo.models import Decoder, ModelModule
 from refzoo.models.parts import Stack
 from refzoo.ops import Attention, Mixer
 from refzoo.ops.errors import RefzooError, require
 
+from .classifying.classifying import ClassifierModel
+from .embedding.embedding import EmbeddingModel
 from .hooks import callable_modules, hooked
 from .model import AnyModel
+from .pooled import FromLanguageModel, PooledModel
+from .text.language import LanguageModel, Prompt
 
 Kind = TypeVar("Kind", bound=AnyModel)
 
 
 def eager_model(model: object, kind: type[Kind]) -> Kind:
     """The model without PyTorch's wrappers, since a compiled module can skip a hook."""
+    if kind is LanguageModel and isinstance(model, FromLanguageModel):
+        model = model.language_model
     if not isinstance(model, kind):
-        raise RefzooError(f"this plot needs a {kind.task} model from refzoo.load")
+        raise RefzooError(f"this plot needs a model from refzoo.load whose task is {kind.task}")
     eager = copy.copy(model)
     eager.module = cast(ModelModule, unwrapped_tree(model.module))
     return eager
+
+
+class Reading(NamedTuple):
+    """A text backbone, and the tokens that it is to read."""
+
+    backbone: Decoder
+    ids: list[int]
+    tokens: list[str]
+    device: torch.device
+
+    @torch.no_grad()
+    def run(self) -> None:
+        states = self.backbone(torch.tensor([self.ids], device=self.device))
+        require(states.isfinite().all(), "the model's states are not finite; check its weights and its dtype")
+
+
+def reading(model: object, prompt: Prompt) -> Reading:
+    """For a language model, or a model with a pooled head."""
+    if isinstance(model, PooledModel):
+        pooled = eager_model(model, type(model))
+        ids = _pooled_ids(pooled, prompt)
+        return Reading(pooled.module.model, ids, pooled.tokenizer.pieces(ids), pooled.device)
+    language = eager_model(model, LanguageModel)
+    ids = language.prompt_ids(prompt)
+    return Reading(language.module.model, ids, language.tokenizer.pieces(ids), language.device)
+
+
+def _pooled_ids(model: AnyModel, prompt: Prompt) -> list[int]:
+    """A reranker's row has two texts, so one text is taken to be the whole row."""
+    assert isinstance(model, PooledModel)
+    if isinstance(prompt, str):
+        if isinstance(model, EmbeddingModel | ClassifierModel):
+            return model.input_ids(prompt)
+        return model.text_ids(prompt, add_special_tokens=False)
+    ids = plain_tree(prompt)
+    known = range(model.config.backbone.vocab_size)
+    are_ids = isinstance(ids, list | tuple) and all(isinstance(token, Integral) and token in known for token in ids)
+    require(are_ids and 0 < len(ids) <= model.config.context, "give a text, or the list that model.input_ids makes")
+    return list(ids)
 
 
 @contextmanager

@@ -71,6 +71,48 @@ def test_plots_draw_the_models_numbers_on_the_given_axes(tiny):
     assert np.allclose(errors, (2.3 / 127) ** 2 / 12, rtol=0.2)  # a uniform error, on blocks that peak near 2.3 σ
 
 
+def test_a_heads_own_texts_are_escaped():
+    heads = {
+        "embedder": {"prompts": {HOSTILE: f"{HOSTILE}\n"}},
+        "reranker": {"template": HOSTILE + "{query}{document}", "instruction": HOSTILE},
+        "classifier": {"labels": (HOSTILE, HOSTILE * 99)},
+    }
+    for name, texts in heads.items():
+        model = tiny_model(name, **texts)
+        assert "<script" not in model._repr_html_()
+        assert model._repr_html_().count("&lt;script&gt;") >= 2
+        assert f"{name} on qwen3" in repr(model)
+        assert len(repr(model)) < 200
+
+
+def test_plots_of_heads_and_experts():
+    def drawn(plot, *arguments):
+        ax = plot(*arguments)
+        ax.figure.canvas.draw()
+        pyplot.close(ax.figure)
+        return ax
+
+    texts = [HOSTILE, "It is", "what you have"]
+    embedder, reranker, classifier, sparse = map(tiny_model, ("embedder", "reranker", "classifier", "qwen3_moe"))
+    cosines = drawn(plots.similarity, embedder, texts, ["What?"], "query").images[0].get_array()
+    assert np.allclose(cosines, embedder.embed(["What?"], "query") @ embedder.embed(texts).T)
+    assert np.allclose(
+        drawn(plots.class_probabilities, classifier, texts).images[0].get_array(), classifier.classify(texts)
+    )
+    ax = drawn(plots.ranking, reranker, "What?", texts)
+    scores, order = reranker.rerank("What?", texts).sort(descending=True)
+    assert np.allclose([bar.get_width() for bar in ax.patches], scores)
+    assert [int(label.get_text()[0]) for label in ax.get_yticklabels()] == order.tolist()
+    assert drawn(plots.attention, embedder, "It").get_xticklabels()[-1].get_text() == "<|endoftext|>"
+    assert drawn(plots.attention, reranker, [1, 2, 3]).images[0].get_array().shape == (3, 3)
+    with refzoo.capture(sparse.module, "model.layers.1.mlp.gate") as seen:
+        ax = drawn(plots.chosen_experts, sparse, "It is")
+    best = seen["model.layers.1.mlp.gate"][0][0].argmax(-1)
+    assert [int(cell.get_text().split()[0]) for cell in ax.texts if cell.get_position()[1] == 1] == best.tolist()
+    with pytest.raises(refzoo.RefzooError, match="a model with experts"):
+        plots.chosen_experts(classifier, "It")
+
+
 def test_a_repr_spells_out_control_characters(tiny):
     text = "\x1b[2J\n\x9b"
     question = {"type": "choice", "instructions": "Which?", "criteria": {f"a{text}": None, f"b{text}": None}}

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from refzoo.models import Classifier, ClassifierConfig
 
+from ..display import ITEMS_SHOWN, chip, join
 from ..pooled import BATCH_SIZE, PooledModel, Texts
 
 
@@ -36,3 +37,12 @@ class ClassifierModel(PooledModel[Classifier, ClassifierConfig]):
     def input_ids(self, text: str) -> list[int]:
         """The tokens that `classify` would run for one text."""
         return self.text_ids(text)
+
+    def _facts(self) -> dict[str, str]:
+        count = len(self.labels)
+        return super()._facts() | {"outputs": "1 label" if count == 1 else f"{count:,} labels"}
+
+    def _settings(self) -> dict[str, object]:
+        more = [" …"] if len(self.labels) > ITEMS_SHOWN else []
+        labels = join([*(chip(label) + " " for label in self.labels[:ITEMS_SHOWN]), *more])
+        return {"activation": self.config.activation} | super()._settings() | {"labels": labels}

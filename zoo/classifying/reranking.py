@@ -9,6 +9,7 @@ from refzoo.models import Reranker, RerankerConfig
 from refzoo.models.reranker import ANSWERS, filled
 from refzoo.ops.errors import blame, require
 
+from ..display import verbatim
 from ..pooled import BATCH_SIZE, FromLanguageModel, Texts
 
 
@@ -45,3 +46,7 @@ class RerankModel(FromLanguageModel[Reranker, RerankerConfig]):
         for name, text in texts.items():
             require(isinstance(text, str), f"the {name} must be a string, not {reprlib.repr(text)}")
         return self.text_ids(filled(template, texts), add_special_tokens=False)
+
+    def _settings(self) -> dict[str, object]:
+        texts = {"template": verbatim(self.config.template), "instruction": verbatim(self.config.instruction)}
+        return super()._settings() | texts

@@ -9,6 +9,7 @@ from refzoo.models import Embedder, EmbedderConfig
 from refzoo.ops.errors import require
 
 from ..arguments import require_count
+from ..display import join, note, verbatim
 from ..pooled import BATCH_SIZE, FromLanguageModel, Texts
 
 
@@ -61,3 +62,7 @@ class EmbeddingModel(FromLanguageModel[Embedder, EmbedderConfig]):
         is_known = isinstance(name, str) and name in prompts
         require(is_known, f"there is no prompt named {name!r}; the model has {', '.join(prompts) or 'none'}")
         return prompts[name]
+
+    def _settings(self) -> dict[str, object]:
+        prompts = [join([f"{name}: ", verbatim(text)]) for name, text in self.config.prompts.items()]
+        return super()._settings() | {"prompts": join(map(note, prompts)) or "none"}

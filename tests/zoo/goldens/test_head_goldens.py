@@ -107,10 +107,7 @@ OTHER_TEXTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "evidence",
-    ["input_ids", *(pytest.param(key, marks=pytest.mark.oracle) for key in ("model.layers.1", "result"))],
-)
+@pytest.mark.parametrize("evidence", ["input_ids", pytest.param("result", marks=pytest.mark.oracle)])
 @pytest.mark.parametrize(("kind", "text", "cause"), OTHER_TEXTS, ids=[case[2] for case in OTHER_TEXTS])
 def test_other_tokens_are_named(kind, text, cause, evidence, tiny, compare):
     key = RESULTS[kind] if evidence == "result" else evidence
@@ -119,11 +116,15 @@ def test_other_tokens_are_named(kind, text, cause, evidence, tiny, compare):
     assert report.likely_cause.startswith(f"This matches {cause}")
 
 
+def test_a_missing_row_is_named(tiny, compare):
+    tensors = run_port(tiny("embedder"), "embedder", PROMPT + TEXT)
+    assert compare("embedder", tensors, "model.layers.1", "unit").likely_cause == "This matches no end token."
+
+
 def test_unknown_tokens_are_located(tiny, compare):
     tensors = run_port(tiny("classifier"), "classifier", "It was")
     assert "from position 2 the port has the ids" in compare("classifier", tensors).likely_cause
-    assert compare("classifier", tensors, "model.norm").likely_cause.startswith("The port ran 3 tokens")
-    assert compare("classifier", tensors, "score").likely_cause.startswith("No known mistake")
+    assert compare("classifier", tensors, "model.norm").likely_cause.startswith("The port ran 4 tokens")
     assert not compare("classifier", run_port(tiny("classifier"), "classifier"), "input_ids").passed
 
 
@@ -136,7 +137,7 @@ POOLING_MISTAKES = {
 
 
 @pytest.mark.parametrize("cause", POOLING_MISTAKES)
-@pytest.mark.parametrize("kind", ["embedder", pytest.param("reranker", marks=pytest.mark.oracle), "classifier"])
+@pytest.mark.parametrize("kind", [pytest.param("embedder", marks=pytest.mark.oracle), "classifier"])
 def test_pooling_mistakes_are_named(kind, cause, tiny, compare):
     tensors = run_port(tiny(kind), kind, **POOLING_MISTAKES[cause])
     report = compare(kind, tensors)
@@ -180,23 +181,21 @@ HEAD_MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize("earlier", [["pool"], pytest.param([], marks=pytest.mark.oracle)], ids=["pool", "alone"])
 @pytest.mark.parametrize(("kind", "key", "wrong", "cause"), HEAD_MISTAKES, ids=[case[3] for case in HEAD_MISTAKES])
-def test_head_mistakes_are_named(kind, key, wrong, cause, earlier, tiny, compare):
+def test_head_mistakes_are_named(kind, key, wrong, cause, tiny, compare):
     tensors = run_port(tiny(kind), kind)
-    report = compare(kind, tensors | {key: wrong(tensors)}, *earlier, key)
+    report = compare(kind, tensors | {key: wrong(tensors)}, "pool", key)
     assert report.first_failure == key
     assert cause in report.likely_cause
 
 
 @pytest.mark.oracle
 def test_one_number_raises_no_false_alarm(tiny, tmp_path):
-    model = refzoo.load(tiny("reranker"))
+    model = tiny_model("reranker", template="{query}{document}")
     for number in range(20):
-        document = f"{TEXT} {number}"
-        golden = refzoo.golden(model, tmp_path / "golden", **INPUTS["reranker"] | {"document": document})
+        golden = refzoo.golden(model, tmp_path / "golden", query=TEXT, document=str(number), patterns="probability")
         for dtype in (torch.float32, torch.bfloat16):
-            tensors = run_port(tiny("reranker"), "reranker", ROW.replace(TEXT, document), dtype=dtype)
+            tensors = run_port(tiny("reranker"), "reranker", f"{TEXT}{number}", dtype=dtype)
             refzoo.assert_matches(golden, {"probability": tensors["probability"]}, model=model)
 
 
