@@ -11,6 +11,7 @@ from transformers import AutoModel
 
 import refzoo
 from helpers import FIXTURES, close, edit_gguf, needs_fixtures
+from pooled_mistakes import ENDS_IN_PAD, HEAD_PLANTS, POOLING_PLANTS
 from ports import about
 from refzoo.tiny_models import tiny_model
 
@@ -128,18 +129,10 @@ def test_unknown_tokens_are_located(tiny, compare):
     assert not compare("classifier", run_port(tiny("classifier"), "classifier"), "input_ids").passed
 
 
-POOLING_MISTAKES = {
-    "mean pooling": {"pool": lambda x: x.mean(0)},
-    "first pooling": {"pool": lambda x: x[0]},
-    "pooling before the final norm": {"normed": False},
-    "pooling without the last 3 tokens": {"pool": lambda x: x[-4]},
-}
-
-
-@pytest.mark.parametrize("cause", POOLING_MISTAKES)
+@pytest.mark.parametrize("cause", POOLING_PLANTS)
 @pytest.mark.parametrize("kind", [pytest.param("embedder", marks=pytest.mark.oracle), "classifier"])
 def test_pooling_mistakes_are_named(kind, cause, tiny, compare):
-    tensors = run_port(tiny(kind), kind, **POOLING_MISTAKES[cause])
+    tensors = run_port(tiny(kind), kind, **POOLING_PLANTS[cause])
     report = compare(kind, tensors)
     assert report.first_failure == "pool"
     assert cause in report.likely_cause
@@ -165,26 +158,15 @@ def test_a_text_that_ends_in_the_pad_token(tiny, tmp_path):
     model = tiny_model("classifier", pad_token_id=refzoo.load_tokenizer(tiny("classifier")).token_id(END))
     golden = refzoo.golden(model, tmp_path / "golden", prompt=TEXT + END)
     report = refzoo.compare(golden, run_port(tiny("classifier"), "classifier", TEXT + END), model)
-    assert "reading a pad position: the text ends in the pad token" in report.likely_cause
+    assert ENDS_IN_PAD in report.likely_cause
 
 
-HEAD_MISTAKES = [
-    ("embedder", "unit", lambda t: t["pool"], "no normalisation"),
-    ("embedder", "shortened", lambda t: t["unit"][:16], "not normalised again"),
-    ("reranker", "score", lambda t: t["score"].flip(0), "yes and no are swapped"),
-    ("reranker", "probability", lambda t: 1 - t["probability"], "yes and no are swapped"),
-    ("reranker", "probability", lambda t: 0.5, "a missing head: its logits are 0"),
-    ("reranker", "probability", lambda t: t["pool"].softmax(0)[0], "a missing head: the softmax"),
-    ("reranker", "probability", lambda t: t["score"][0] - t["score"][1], "the logit difference"),
-    ("classifier", "probabilities", lambda t: t["score"].sigmoid(), "a sigmoid"),
-    ("classifier", "probabilities", lambda t: t["score"], "logits, in place of"),
-]
-
-
-@pytest.mark.parametrize(("kind", "key", "wrong", "cause"), HEAD_MISTAKES, ids=[case[3] for case in HEAD_MISTAKES])
-def test_head_mistakes_are_named(kind, key, wrong, cause, tiny, compare):
+@pytest.mark.parametrize("cause", HEAD_PLANTS)
+def test_head_mistakes_are_named(cause, tiny, compare):
+    kind, key, wrong = HEAD_PLANTS[cause]
     tensors = run_port(tiny(kind), kind)
-    report = compare(kind, tensors | {key: wrong(tensors)}, "pool", key)
+    last_right = "score" if "the probability" in cause else "pool"
+    report = compare(kind, tensors | {key: wrong(tensors)}, last_right, key)
     assert report.first_failure == key
     assert cause in report.likely_cause
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, CohereAsrFeatureExtractor, Cohere
 from transformers.models.qwen3 import modeling_qwen3 as hf
 
 import family_mistakes
+import pooled_mistakes
 import qwen3_5_mistakes
 import refzoo
 from helpers import REQUEST, noise
@@ -344,6 +345,7 @@ def test_every_mistake_in_the_table_is_planted():
     planted = [plant[0] for plant in TEXT_PLANTS + SPEECH_PLANTS + HEAD_PLANTS[:2]]
     planted += [plant[0] for plant in qwen3_5_mistakes.PLANTS + qwen3_5_mistakes.SPARSE_PLANTS]
     planted += [plant[0] for plant in family_mistakes.EXPERT_PLANTS + family_mistakes.CONFIG_PLANTS]
+    planted += pooled_mistakes.CAUSES
     for mistake in MISTAKES:
         pattern = ".+".join(map(re.escape, re.split(r"\{.*?\}", mistake.cause)))
         assert any(re.fullmatch(pattern, cause) for cause in planted), mistake.cause
