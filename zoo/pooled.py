@@ -26,7 +26,7 @@ Config = TypeVar("Config", bound=EmbedderConfig | ClassifierConfig | RerankerCon
 Texts = str | Iterable[str]
 BATCH_SIZE = 32
 TOKENS_AT_ONCE = 1024  # in a batch of several texts, with its padding
-MOST_PADDING = 0.1  # of a batch's tokens
+MOST_PADDING = 24  # tokens in a batch; one more pass over the weights costs about as much
 
 
 class PooledModel(Model[Module, Config]):
@@ -66,7 +66,7 @@ class PooledModel(Model[Module, Config]):
         def fits(batch: list[int]) -> bool:
             lengths = [len(rows[index]) for index in batch]
             padded = len(batch) * max(lengths)
-            return len(batch) <= batch_size and padded <= min(TOKENS_AT_ONCE, sum(lengths) / (1 - MOST_PADDING))
+            return len(batch) <= batch_size and padded <= min(TOKENS_AT_ONCE, sum(lengths) + MOST_PADDING)
 
         outputs = torch.empty(len(rows), width, dtype=at_least_float32(self.dtype), device="cpu")
         longest_first = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
@@ -102,9 +102,10 @@ class FromLanguageModel(PooledModel[Module, Config]):
         """The source opened with task="text", on this model's own backbone."""
         from .loading import language_model_under  # That module imports the wrappers.
 
+        language = language_model_under(self)
         cause = f"{self.name} is for the task {self.task}, and is used here as a language model"
         warnings.warn(f'{cause}; to say that you mean it, load it with task="text"', stacklevel=2)
-        return language_model_under(self)
+        return language
 
     if not TYPE_CHECKING:
 
