@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,17 @@ from .dialects.tables import Row
 class Factor(NamedTuple):
     stored: Stored
     transposed: bool = False  # as an embedding's factors may be
+    columns: range | None = None  # where the tensor holds several experts' factors side by side
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1] if self.transposed else self.stored.shape
+        shape = self.stored.shape if self.columns is None else (self.stored.shape[0], len(self.columns))
+        return shape[::-1] if self.transposed else shape
 
     def read(self, device: torch.device) -> Tensor:
         values = self.stored.read(torch.float32, device)
+        if self.columns is not None:
+            values = values[:, self.columns]
         return values.T if self.transposed else values
 
 
@@ -36,7 +41,7 @@ class LowRank(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return (self.up.stored.numel + self.down.stored.numel) * torch.float32.itemsize
+        return (prod(self.up.shape) + prod(self.down.shape)) * torch.float32.itemsize
 
     def added_to(self, weight: Tensor) -> Tensor:
         return torch.addmm(weight, self.up.read(weight.device), self.down.read(weight.device), alpha=self.scale)

@@ -2,20 +2,24 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from refzoo.models import Decision2Config, TiedConfig, backbone_of
+from refzoo.models.heads import PooledConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .adapter import Adapter
 from .checkpoint import BaseName, Checkpoint, Weights
 from .containers.folders import Folder
 from .containers.sources import Gguf, Source, resolve_source
-from .dialects import decision_gguf, decision_package, lora_gguf, peft_folder
+from .dialects import adapter_heads, decision_gguf, decision_package, lora_gguf, peft_folder
+from .dialects.pooled import backbone_in
 from .dialects.refusals import refuse_model_type
 from .dialects.tables import Row
-from .families import FAMILIES, family_of
+from .families import FAMILIES
 from .registry import architecture_for, architecture_in, architecture_of
 from .tokenizers import tokenizer, tokenizer_gguf
 from .tokenizers.tokenizer import Tokenizer
@@ -41,11 +45,25 @@ def read_checkpoint(
                 task is None or architecture_for(task).task == "decision", "this is a decision model; leave out task"
             )
             return _adapted(*decision_package.read_adapter(container, _open_base(named, base, headers_only)))
-        below = _open_base(named, base, headers_only, task)
-        metadata = {key: value for key, value in below.metadata.items() if key != "name"}
-        return _adapted(
-            replace(below, container=container, metadata=metadata, base=below), _read_adapter(container, below)
-        )
+        return _read_lora(container, task, partial(_open_base, named, base, headers_only))
+
+
+def _read_lora(container: Gguf | Folder, task: str | None, open_base: Callable[[str | None], Checkpoint]) -> Checkpoint:
+    if isinstance(container, Gguf):
+        below = open_base(task)
+    else:  # A classifier's base may be a language model, which could not be opened for that task.
+        below = open_base(None if peft_folder.classifies(container) else task or adapter_heads.own_task(container))
+    adapter = _read_adapter(container, below)
+    metadata = {key: value for key, value in below.metadata.items() if key != "name"}
+    checkpoint = replace(below, container=container, metadata=metadata, base=below)
+    if isinstance(container, Folder):
+        checkpoint = adapter_heads.with_own_head(container, checkpoint, adapter)
+    found = architecture_of(checkpoint.config).task
+    require(found == architecture_for(task or found).task, f"this adapter is for the task {found}; leave out task")
+    if isinstance(checkpoint.config, PooledConfig):
+        advice = "merge it first, with `refzoo convert --task text`, and open the result for its task"
+        require(not adapter.changes("lm_head.weight"), f"the adapter changes the language head; {advice}")
+    return _adapted(checkpoint, adapter)
 
 
 def _named_base(container: Gguf | Folder) -> BaseName | None:
@@ -65,10 +83,28 @@ def _read_whole(container: Gguf | Folder, task: str | None) -> Checkpoint:
     wanted = own if task is None else architecture_for(task)
     cause = f"this file is for the task {own.task}, and cannot be opened for {wanted.task}"
     require(wanted is own or own.task in wanted.also_reads, f"{cause}; leave out task")
+    if isinstance(container, Gguf) and wanted is not own and wanted.task == "text":
+        raise RefzooError(f"a GGUF for the task {own.task} may have lost its language head; open the model's folder")
     checkpoint = wanted.gguf.read(container) if isinstance(container, Gguf) else wanted.folder.read(container)
     if task is None and own.task == "text":
         _warn_if_named_for_a_task(checkpoint)
     return checkpoint
+
+
+def read_as_stored(container: Gguf | Folder, base: Source | BaseName | None, headers_only: bool = False) -> Checkpoint:
+    """An embedder's or a reranker's folder is read as the language model that its config.json describes."""
+    is_whole = isinstance(container, Folder) and "config.json" in container and not peft_folder.recognise(container)
+    own = architecture_in(container) if is_whole else None
+    is_language_model = own is not None and own.task in architecture_for("text").also_reads
+    checkpoint = read_checkpoint(container, base, headers_only, "text" if is_language_model else None)
+    if is_language_model and not headers_only and not _has_language_head(checkpoint):
+        return read_checkpoint(container, base)
+    return checkpoint
+
+
+def _has_language_head(checkpoint: Checkpoint) -> bool:
+    """Some embedders are published without theirs."""
+    return backbone_in(checkpoint).tie_word_embeddings or "lm_head.weight" in checkpoint.weights().tensors
 
 
 def _warn_if_named_for_a_task(checkpoint: Checkpoint) -> None:
@@ -110,7 +146,7 @@ def _read_adapter(container: Gguf | Folder, base: Checkpoint) -> Adapter:
     config = base.config
     backbone = None if isinstance(config, Decision2Config) else backbone_of(config)
     if isinstance(container, Folder):
-        return peft_folder.read(container, family_of(backbone).folder if backbone else None)
+        return peft_folder.read(container, backbone)
     if backbone is None:
         raise RefzooError(f"a LoRA GGUF is for a language model, and its base is a {config.model_type}")
     return lora_gguf.read(container, backbone)

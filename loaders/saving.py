@@ -172,6 +172,7 @@ def save(
             leaving = partial(replaced_files, task=architecture.task, tokenizer_files=tokenizer_files)
             with updating_folder(path, leaving) as root:
                 architecture.folder.write(export, root)
+    _warn_of_long_factors(config, path)
     hooks = [f"{path or 'the model'} has a hook" for path, part in model.named_modules() if is_watched([part])]
     if lost := edits(model) + hooks:
         cause = f"a checkpoint holds the config and the weights, and so not these edits ({len(lost)})"
@@ -187,6 +188,14 @@ def _write_gguf(export: Export[ModelConfig], path: Path) -> None:
         else:
             with quantised(export, file.parent) as ready:
                 dialect.write(ready, file)
+
+
+def _warn_of_long_factors(config: ModelConfig, path: Path) -> None:
+    """No file stores the context, and without one the file would load with LongRoPE's short factors."""
+    backbone = backbone_of(config)
+    if backbone and backbone.rope.longrope and backbone.rope.longrope.is_long:
+        advice = f"load it with context={backbone.context} or --context {backbone.context}"
+        warnings.warn(f"{path}: the model ran with LongRoPE's long factors; to run the file so, {advice}", stacklevel=4)
 
 
 def _is_tied(tie: Tie, config: TiedConfig, tensor: Callable[[str], Tensor]) -> bool:

@@ -1,8 +1,8 @@
 """Decision 2.0: a text backbone, and a head that gives one logit to each option of a question."""
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +33,10 @@ class Decision2Config(HeadConfig):
         for levels, offsets in self.score_bias.items():
             require(len(offsets) == levels, f"the score bias for {levels} levels has {len(offsets)} offsets")
 
-    def with_context(self, tokens: int) -> Self:
-        return replace(self, backbone=self.backbone.with_context(tokens), max_input_tokens=tokens)
+    @property
+    def context(self) -> int:
+        """The longest row."""
+        return self.backbone.chosen_context or self.max_input_tokens
 
 
 class DecisionHead(Float32Part):

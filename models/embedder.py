@@ -24,6 +24,9 @@ class EmbedderConfig(PooledConfig):
     default_prompt_name: str | None = None
     default_dimensions: int | None = None
     uses_chat_template: bool = False  # The prompt is then a system message, and the text a user's.
+    # `embed` always gives unit vectors. These two are kept for sentence-transformers.
+    normalises: bool = True
+    similarity: str = "cosine"
 
     model_type: ClassVar[str] = "embedder"
 

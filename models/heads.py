@@ -13,6 +13,10 @@ from .decoder import DecoderConfig
 class HeadConfig:
     backbone: DecoderConfig
 
+    def with_context(self, tokens: int) -> Self:
+        """This takes the place of the head's own `max_input_tokens`, which a save still keeps."""
+        return replace(self, backbone=self.backbone.with_context(tokens))
+
 
 @dataclass(frozen=True, kw_only=True)
 class PooledConfig(HeadConfig):
@@ -27,10 +31,8 @@ class PooledConfig(HeadConfig):
     @property
     def context(self) -> int:
         """The longest text."""
-        return min(self.backbone.context, self.max_input_tokens or self.backbone.context)
-
-    def with_context(self, tokens: int) -> Self:
-        return replace(self, backbone=self.backbone.with_context(tokens), max_input_tokens=None)
+        backbone = self.backbone
+        return backbone.chosen_context or min(backbone.context, self.max_input_tokens or backbone.context)
 
     if not TYPE_CHECKING:
 

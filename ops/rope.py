@@ -95,7 +95,7 @@ class RopeConfig:
             object.__setattr__(self, "factors", tuple(self.factors))
 
     def __repr__(self) -> str:
-        """LongRoPE is rare, so it shows only where it is set."""
+        """`longrope` shows only where it is set, so that a default config in a signature reads as released."""
         shown = [f"{name}={value!r}" for name, value in vars(self).items() if name != "longrope" or value]
         return f"RopeConfig({', '.join(shown)})"
 

@@ -15,7 +15,7 @@ from refzoo.loaders.containers.stored import require_readable
 from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.extras import require_extra
 from refzoo.loaders.memory import require_memory
-from refzoo.loaders.opening import open_tokenizer, read_checkpoint, read_tokenizer
+from refzoo.loaders.opening import open_tokenizer, read_as_stored, read_checkpoint, read_tokenizer
 from refzoo.loaders.other_keys import read_other_keys
 from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_for, architecture_of
@@ -104,8 +104,11 @@ def load(
     checkpoint = _with_context(read_checkpoint(container, base, task=task), context)
     name = str(container)
     wrapper = WRAPPERS[architecture_of(checkpoint.config).task]
-    if fused and not wrapper.decodes:
-        warnings.warn(f"{name}: a {wrapper.task} model takes no decode step, so fused changes nothing", stacklevel=2)
+    if (fused or cuda_graph) and not wrapper.decodes:
+        option = "fused" if fused else "cuda_graph"
+        warnings.warn(
+            f"{name}: this {wrapper.task} model takes no decode step, so {option} changes nothing", stacklevel=2
+        )
     with blame(name):
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = _own_tokenizer(checkpoint) if tokenizer is None else load_tokenizer(tokenizer)
@@ -229,7 +232,8 @@ def load_state_dict(
 ) -> dict[str, Tensor]:
     """The weights, dequantised, under the module's names and in its layout.
 
-    With `names="file"` they are as the file has them, which works for any architecture.
+    With `names="file"` they are as the file has them, which works for any architecture. Without `task`, an
+    embedder's or a reranker's folder gives its language model, as in `load_config`.
     """
     device = parse_device(device)
     dtype = parse_dtype(dtype)
@@ -237,7 +241,7 @@ def load_state_dict(
     require(names in ("module", "file"), f"names must be 'module' or 'file', not {names!r}")
     with blame(container):
         if names == "module":
-            planned = plan(read_checkpoint(container, base, task=task))
+            planned = plan(read_checkpoint(container, base, task=task) if task else read_as_stored(container, base))
             return dict(_materialise(planned, device, dtype, packed=False).state_dict())
         require(task is None, "with names='file' the tensors are the same for every task; leave out task")
         require(base is None, "with names='file' an adapter gives its own tensors alone; leave out base")
@@ -261,9 +265,19 @@ def load_config(
     context: int | None = None,
     task: str | None = None,
 ) -> ModelConfig:
-    """The config of `refzoo.models` that builds this checkpoint's module."""
+    """The config of `refzoo.models` that builds this checkpoint's module.
+
+    Without `task`, an embedder's or a reranker's folder gives the language model that its config.json describes.
+    """
     container = open_source(source, headers_only=True, revision=revision)
-    return _with_context(read_checkpoint(container, base, headers_only=True, task=task), context).config
+    checkpoint = read_checkpoint(container, base, True, task) if task else read_as_stored(container, base, True)
+    return _with_context(checkpoint, context).config
+
+
+def config_of(source: Source, revision: str | None, base: Source | BaseName | None, task: str | None) -> ModelConfig:
+    """That of the model which `load` would give. No weights are read."""
+    container = open_source(source, headers_only=True, revision=revision)
+    return read_checkpoint(container, base, headers_only=True, task=task).config
 
 
 def load_tokenizer(source: Source, *, revision: str | None = None, base: Source | None = None) -> Tokenizer:

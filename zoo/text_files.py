@@ -91,6 +91,8 @@ class TextFile:
         return Records("line", table_records(lines, [column], delimiters))
 
     def _guess_form(self, first_line: str) -> str:
+        if self.path.suffix.lower() == ".txt" and first_line.lower() in self.fields:
+            return "text"  # In such a file a lone word is a text, and no header.
         if STARTS_JSON.match(first_line) and not self._column([first_line]):
             form = "json"
         elif self._column([first_line]) and ("\t" in first_line or ONLY_NAMES.fullmatch(first_line)):

@@ -85,7 +85,7 @@ def read_adapter(folder: Folder, base: Checkpoint) -> tuple[Checkpoint, Adapter]
         adapter_files = named.texts("weights")
     backbone = replace(base.config, tie_word_embeddings=True)  # There is no output matrix any more.
     config, head_file, metadata = _read_head(folder, backbone, "peft-lora/1")
-    adapter = peft_folder.read(folder, family_of(backbone).folder, adapter_config, adapter_files)
+    adapter = peft_folder.read(folder, backbone, adapter_config, adapter_files)
 
     def weights() -> Weights:
         below = without_language_head(base.weights(), "the base's language head")

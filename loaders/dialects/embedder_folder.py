@@ -40,11 +40,11 @@ def read(folder: Folder) -> Checkpoint:
     below = text_folder.read(folder)
     headless = replace(below, weights=lambda: without_language_head(below.weights()))
     if MODULES in folder:
-        return replace(headless, config=_read_config(folder, backbone_in(below)))
+        return replace(headless, config=read_config(folder, backbone_in(below)))
     return replace(headless, config=EmbedderConfig(backbone=backbone_in(below)), mend_tokenizer=mend_end_token)
 
 
-def _read_config(folder: Folder, backbone: DecoderConfig) -> EmbedderConfig:
+def read_config(folder: Folder, backbone: DecoderConfig) -> EmbedderConfig:
     modules = require_modules(folder, ("Transformer", "Pooling", "Normalize"), ("Transformer", "Pooling"))
     with folder.settings(modules["Pooling"]) as settings:
         pooling = _read_pooling(settings)
@@ -68,6 +68,8 @@ def _read_config(folder: Folder, backbone: DecoderConfig) -> EmbedderConfig:
         default_prompt_name=default,
         default_dimensions=dimensions,
         uses_chat_template="message" in modalities,
+        normalises="Normalize" in modules,
+        similarity=similarity,
     )
 
 
@@ -95,13 +97,14 @@ def write(export: Export[EmbedderConfig], root: Path) -> None:
     modules: dict[str, Mapping[str, object]] = {
         "sentence_transformers.models.Transformer": transformer,
         "sentence_transformers.models.Pooling": {"word_embedding_dimension": config.backbone.hidden_size, **flags},
-        "sentence_transformers.models.Normalize": {},
     }
+    if config.normalises:
+        modules["sentence_transformers.models.Normalize"] = {}
     write_modules(root, modules)
     settings = {
         "prompts": config.prompts,
         "default_prompt_name": config.default_prompt_name,
         "truncate_dim": config.default_dimensions,
-        "similarity_fn_name": "cosine",
+        "similarity_fn_name": config.similarity,
     }
     write_json(root / MODEL_SETTINGS, settings)

@@ -37,6 +37,11 @@ NEUTRAL = {
     "logit_scale": 1,
     "clip_qkv": None,
     "no_rope_layers": [],
+    "scoring_func": "softmax",
+    "topk_method": "greedy",
+    "routed_scaling_factor": 1,
+    "n_group": 1,
+    "n_shared_experts": 0,
 }
 
 

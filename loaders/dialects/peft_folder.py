@@ -6,21 +6,25 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from refzoo.models import DecoderConfig
+from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops.errors import RefzooError, require
 
-from ..adapter import Adapter, Factor, pair_up
+from ..adapter import Adapter, Factor, LowRank, pair_up
 from ..checkpoint import BaseName, set_aside
 from ..containers.folders import Folder
 from ..containers.settings import Settings
 from ..containers.stored import Stored
+from ..families import family_of
 from .folder_keys import FolderKeys
+from .peft_experts import by_expert, is_stack, stack_of
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 SUPPORTED = {
     "peft_type": "LORA",
     "bias": ("none", "all", "lora_only"),  # Trained biases are stored whole.
-    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM"),
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS", "SEQ_2_SEQ_LM"),
     # The other ways to start, such as PiSSA, change the base's weights too.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
@@ -42,6 +46,7 @@ HARMLESS = (
     "runtime_config",
     "unsloth_fixed",
 )
+KNOWN_STACKS_SINCE = (0, 22)  # the first peft whose layout for the experts was tested
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
 
 
@@ -61,7 +66,7 @@ class Scaling(NamedTuple):
 
 def _matches(pattern: str, module: str) -> bool:
     """peft takes a regular expression. One with repeats or groups is refused, since it may never end."""
-    is_plain = re.fullmatch(r"\^?(\w|\\?\.)+\$?", pattern)
+    is_plain = re.fullmatch(r"(\^|\.\*)?(\w|\\?\.)+\$?", pattern)
     require(is_plain, f"the pattern {pattern!r} in rank_pattern or alpha_pattern is no plain path")
     return re.fullmatch(rf"(.*\.)?{pattern}", module) is not None
 
@@ -71,9 +76,11 @@ class Targets(NamedTuple):
 
     ends: tuple[str, ...]  # of their paths; none where a regular expression names them
     is_narrowed: bool  # by further settings, so that only some of them are
+    parameters: tuple[str, ...]  # the ends of the weights that are named by themselves, as a router's is
 
     def allow(self, path: str) -> bool:
-        return not self.ends or self._name(path)
+        is_parameter = any(f".{path}.weight".endswith(f".{end}") for end in self.parameters)
+        return not self.ends or self._name(path) or is_parameter or is_stack(path)
 
     def promise(self, path: str) -> bool:
         return not self.is_narrowed and self._name(path)
@@ -85,7 +92,8 @@ class Targets(NamedTuple):
 def _read_targets(settings: Settings) -> Targets:
     are_listed = isinstance(settings.raw("target_modules", ""), list)
     ends = tuple(settings.texts("target_modules")) if are_listed else ()
-    return Targets(ends, "layers_to_transform" in settings or bool(settings.raw("exclude_modules", [])))
+    is_narrowed = "layers_to_transform" in settings or bool(settings.raw("exclude_modules", []))
+    return Targets(ends, is_narrowed, tuple(settings.texts("target_parameters", [])))
 
 
 def recognise(folder: Folder) -> bool:
@@ -100,11 +108,20 @@ def base_name(folder: Folder) -> BaseName:
     return BaseName(source, revision if revision and not os.path.exists(source) else None)
 
 
-def read(folder: Folder, keys: FolderKeys | None, config: str = CONFIG, files: list[str] | None = None) -> Adapter:
-    """`keys` are those of the base's family, if it has a text backbone."""
+def classifies(folder: Folder) -> bool:
+    with folder.settings(CONFIG) as settings:
+        return settings.get("task_type", str, "") == "SEQ_CLS"
+
+
+def read(
+    folder: Folder, backbone: DecoderConfig | None, config: str = CONFIG, files: list[str] | None = None
+) -> Adapter:
+    """`backbone` is the base's, if it has a text backbone."""
+    keys = family_of(backbone).folder if backbone else None
     with folder.settings(config) as settings:
         targets = _read_targets(settings)
         ties = settings.get("ensure_weight_tying", bool, False)
+        version = tuple(map(int, re.findall(r"\d{1,9}", settings.get("peft_version", str, ""))))
         scaling = _read_scaling(settings)
     if not files and WEIGHTS not in folder:
         raise RefzooError(f"there is no {WEIGHTS}, and refzoo never opens pickles such as adapter_model.bin")
@@ -133,7 +150,18 @@ def read(folder: Folder, keys: FolderKeys | None, config: str = CONFIG, files: l
     require(not untargeted, f"target_modules leaves out {'; '.join(untargeted[:5])}, whose factors peft would ignore")
     tied = [name for name in (*modules, *replaced) if name.split(".")[-2:-1] in (["embed_tokens"], ["lm_head"])]
     require(not (ties and tied), "ensure_weight_tying is not supported for an adapter of the embedding or the head")
-    updates = pair_up(ups, downs, lambda weight, rank: scaling.of(modules[weight], rank))
+
+    updates: dict[str, LowRank] = {}
+    for weight, update in pair_up(ups, downs, lambda weight, rank: 1.0).items():
+        module = modules[weight]
+        rank = update.down.shape[0]
+        if is_stack(module) and isinstance(backbone, ExpertsConfig):
+            stack = stack_of(update, backbone, can_be_transposed=version < KNOWN_STACKS_SINCE)
+            scale = scaling.of(f"{module.removesuffix('.base_layer')}.{stack.name}", rank // backbone.num_experts)
+            path = weight.removesuffix(".weight").removesuffix(".base_layer")
+            updates |= by_expert(path, update._replace(scale=scale), stack, backbone.num_experts)
+        else:
+            updates[weight] = update._replace(scale=scaling.of(module, rank))
     return Adapter(updates, replaced=replaced, skipped=skipped, targets=targets.promise)
 
 

@@ -40,17 +40,19 @@ def read(folder: Folder) -> Checkpoint:
     if classifier_folder.recognise(folder):
         below = classifier_folder.read(folder)
         assert isinstance(below.config, ClassifierConfig)
-        return from_classifier(below, _read_config(folder, below.config.backbone))
+        return from_classifier(below, read_config(folder, below.config.backbone))
     below = text_folder.read(folder)
-    if MODULES in folder:
-        with folder.settings(require_modules(folder, ("Transformer", "LogitScore"))["LogitScore"]) as settings:
-            ids = (settings.get("true_token_id", int), settings.get("false_token_id", int))
-    else:
-        ids = answer_ids(read_tokenizer(folder).backend.token_to_id)
-    return from_language_model(below, _read_config(folder, backbone_in(below)), ids)
+    return from_language_model(below, read_config(folder, backbone_in(below)), read_answer_ids(folder))
 
 
-def _read_config(folder: Folder, backbone: DecoderConfig) -> RerankerConfig:
+def read_answer_ids(folder: Folder) -> tuple[int, int]:
+    if MODULES not in folder:
+        return answer_ids(read_tokenizer(folder).backend.token_to_id)
+    with folder.settings(require_modules(folder, ("Transformer", "LogitScore"))["LogitScore"]) as settings:
+        return settings.get("true_token_id", int), settings.get("false_token_id", int)
+
+
+def read_config(folder: Folder, backbone: DecoderConfig) -> RerankerConfig:
     """Only beside modules.json is the chat template a reranker's. Any other folder gets Qwen's."""
     if MODULES not in folder:
         return RerankerConfig(backbone=backbone)

@@ -22,6 +22,7 @@ __all__ = ["PRE_TOKENIZERS", "byte_level_backend", "read_tokenizer", "sentencepi
 GGML = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
 OWN_END_IDS = "refzoo.end_token_ids"
+SPLITS_SPECIAL = "refzoo.split_special_tokens"
 ROLE_KEYS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 DEFAULT_EOS_IDS = {"llama": 2, "gpt2": 11}  # llama.cpp assumes these where a file names no end token.
 # A tokenizer.json does not tell these types apart.
@@ -42,6 +43,7 @@ def read_tokenizer(file: Gguf) -> Tokenizer:
             chat_template=metadata.get(TEMPLATE, str, "") or None,
             other_templates={name: templates.get(name, str) for name in templates.values if name != "systemone"},
         )
+        tokenizer.backend.encode_special_tokens |= metadata.get(SPLITS_SPECIAL, bool, False)
         if vocabulary.kind == "gpt2" and not vocabulary.keys.get("pre", str, "") and WHOLE_JSON not in metadata:
             cause = f"{file} names no pre-tokenizer (tokenizer.ggml.pre), so like llama.cpp refzoo uses `default`"
             warnings.warn(f"{cause}, which may not suit the model; if you have its tokenizer, {BORROW}", stacklevel=2)
@@ -84,6 +86,10 @@ def tokenizer_metadata(tokenizer: Tokenizer, rows: int, sentencepiece_kind: str 
             _warn_of_lost_keys(original, metadata)
     metadata |= _role_metadata(tokenizer)
     _match_end_ids(metadata, tokenizer)
+    if tokenizer.backend.encode_special_tokens and metadata[f"{GGML}model"] != "bpe":  # That kind always does so.
+        cause = "llama.cpp has no key for split_special_tokens"
+        warnings.warn(f"{cause}, so a special token's text may get other ids there", stacklevel=2)
+        metadata[SPLITS_SPECIAL] = True
     return metadata | {
         TEMPLATE: tokenizer.chat_template,
         f"{TEMPLATE}s": list(tokenizer.other_templates),

@@ -103,7 +103,7 @@ def plain(tiny, tmp_path_factory):
         ({"a_later_option": 2}, "a_later_option"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"peft_type": "IA3"}, "peft_type"),
-        ({"task_type": "SEQ_CLS"}, "task_type"),
+        ({"task_type": "TOKEN_CLS"}, "task_type"),
         ({"target_modules": ["q_proj"]}, "target_modules leaves out"),
         ({"r": 4}, "has the rank 3"),
         ({"alpha_pattern": {"(a+)+$": 2}}, "no plain path"),

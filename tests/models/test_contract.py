@@ -1,5 +1,6 @@
 """The contract of a backbone, over every family in the registry, under each head."""
 
+import copy
 import re
 import warnings
 from collections import Counter
@@ -170,9 +171,9 @@ def test_packed_equals_dense(files):
 @pytest.mark.parametrize("head", ["embedder", "reranker", "classifier"])
 def test_a_pooled_head_is_the_same_padded_alone_and_saved(family, head, tmp_path):
     model = under(head, family)
-    with torch.no_grad():
-        padded = model.module(pad_right(PROMPTS), torch.tensor([len(row) for row in PROMPTS]))
-        same_logits(padded, torch.cat([model.module(torch.tensor([row])) for row in PROMPTS]))
+    exact = copy.deepcopy(model.module).double().requires_grad_(False)  # Rounding then hides no leak, however small.
+    padded = exact(pad_right(PROMPTS), torch.tensor([len(row) for row in PROMPTS]))
+    close(padded, torch.cat([exact(torch.tensor([row])) for row in PROMPTS]), 1e-11)
     for name in ("folder", "f32.gguf") if fits_a_gguf(model) else ("folder",):
         loaded = refzoo.load(model.save(tmp_path / name))
         assert loaded.config == model.config

@@ -177,6 +177,7 @@ def test_an_embedder_needs_no_language_head(folder):
     untied = folder("embedder")
     edit_json(untied / "config.json", tie_word_embeddings=False)
     expected = outputs(refzoo.load(untied))
+    assert refzoo.load_state_dict(untied).keys() == refzoo.load(untied).module.state_dict().keys()
     edit_safetensors(untied / "model.safetensors", lambda tensors: tensors.update({"lm_head.weight": torch.ones(1)}))
     close(outputs(refzoo.load(untied)), expected)
     assert refzoo.inspect(untied)["skipped"] == {"the language head": 1}
@@ -259,3 +260,36 @@ def test_a_regression_model_says_that_it_gives_no_probabilities():
         warnings.simplefilter("always")
         close(model.classify(TEXTS), model.logits(TEXTS))
     assert "no probabilities" in str(said[0].message)
+
+
+@pytest.mark.parametrize("head", ["embedder", "reranker"])
+def test_the_parts_of_such_a_folder_still_build_its_language_model(head, tiny):
+    module = refzoo.models.Qwen3(refzoo.load_config(tiny(head)))
+    module.load_state_dict(refzoo.load_state_dict(tiny(head)))
+    close(module(torch.tensor([[1, 2]]))[0], refzoo.load(tiny(head), task="text").logits([1, 2]))
+    model = refzoo.load(tiny(head))
+    assert refzoo.load_config(tiny(head), task=model.task) == model.config
+    with refused("may have lost its language head"):
+        refzoo.load(tiny(head, "f32"), task="text")
+
+
+@pytest.mark.parametrize("head", ["embedder", "decision2"])
+def test_a_chosen_context_does_not_go_into_a_save(head, tmp_path):
+    folder = tiny_model(head, max_input_tokens=20).save(tmp_path / "first")
+    model = refzoo.load(folder, context=300)
+    assert model.config.context == 300
+    assert refzoo.load(model.save(tmp_path / "second")).config.context == 20
+
+
+def test_a_save_keeps_what_only_sentence_transformers_uses(tmp_path):
+    model = tiny_model("embedder", normalises=False, similarity="dot")
+    with pytest.warns(UserWarning, match="meant to keep their length"):
+        assert refzoo.load(model.save(tmp_path)).config == model.config
+
+
+def test_special_tokens_that_are_split_stay_so_in_a_gguf(tmp_path):
+    model = tiny_model("embedder")
+    model.tokenizer.backend.encode_special_tokens = True
+    with pytest.warns(UserWarning, match="split_special_tokens"):
+        file = model.save(tmp_path / "model.gguf")
+    assert refzoo.load(file).input_ids("a<|im_end|>") == model.input_ids("a<|im_end|>")

@@ -30,7 +30,7 @@ def test_tiny_takes_each_spelling(cli, tmp_path, spelling):
 
 
 def test_tiny_refuses_a_backbone_that_it_cannot_use(tmp_path):
-    with pytest.raises(RefzooError, match="backbone is for decision2"):
+    with pytest.raises(RefzooError, match="backbone is for a head"):
         refzoo.tiny("llama", tmp_path, backbone="qwen3_5")
     with pytest.raises(RefzooError, match=r"'cohere' is not one of .*qwen3_5"):
         refzoo.tiny("decision2", tmp_path, backbone="cohere")

@@ -83,5 +83,6 @@ def test_a_layer_without_attention_is_refused_by_name():
 
 
 def test_every_plot_is_listed():
-    own = [name for name, value in inspect.getmembers(plots, inspect.isfunction) if value.__module__ == plots.__name__]
+    functions = inspect.getmembers(plots, inspect.isfunction)
+    own = [name for name, value in functions if value.__module__.endswith("plots")]
     assert plots.__all__ == [name for name in own if not name.startswith("_")]

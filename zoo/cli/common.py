@@ -40,11 +40,9 @@ Dither = Annotated[bool, Option(help="Add the front end's seeded noise, as trans
 def load_as(wrapper: type[Wrapper], source: str, cuda_graph: bool = False, **options: "Unpack[LoadOptions]") -> Wrapper:
     """Refuses a model of another kind before its weights are read."""
     from refzoo.loaders.registry import architecture_for, architecture_of
-    from refzoo.loading import WRAPPERS
+    from refzoo.loading import WRAPPERS, config_of
 
-    config = refzoo.load_config(
-        source, revision=options.get("revision"), base=options.get("base"), task=options.get("task")
-    )
+    config = config_of(source, options.get("revision"), options.get("base"), options.get("task"))
     found = WRAPPERS[architecture_of(config).task]
     cause = f"{source}: this is {'an' if found.task[0] in 'aeiou' else 'a'} {found.task} model"
     can_be_opened = found.task in architecture_for(wrapper.task).also_reads

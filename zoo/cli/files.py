@@ -38,8 +38,9 @@ def convert(
 ) -> None:
     """Write a model as a GGUF or a hub folder."""
     from refzoo.loaders.saving import check_target
+    from refzoo.loading import config_of
 
-    check_target(out, quant, refzoo.load_config(model, revision=revision, base=base, task=task))
+    check_target(out, quant, config_of(model, revision, base, task))
     loaded = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision, base=base, task=task)
     show_written(as_json, loaded.save(out, quant))
 

@@ -68,7 +68,7 @@ class DecisionModel(Model[Decision2, Decision2Config]):
 
     def _prepare(self, request: Request) -> Prepared:
         prepared = Prepared(questions={}, rows={}, errors={})
-        state_overflows = self.tokenizer.overflows(request.state, self.config.max_input_tokens)
+        state_overflows = self.tokenizer.overflows(request.state, self.config.context)
         for key, given in request.questions.items():
             try:
                 question = parse_question(given, self.config.max_options)

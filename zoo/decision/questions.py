@@ -68,7 +68,7 @@ class Question:
 
     def checked_row(self, state: str, tokenizer: Tokenizer, config: Decision2Config) -> Row:
         """The row, if it fits. One that is far too long is refused before all of it is tokenized."""
-        if tokenizer.overflows("".join(self.pieces(state)), config.max_input_tokens):
+        if tokenizer.overflows("".join(self.pieces(state)), config.context):
             raise overflow(config)
         return check_length(self.row(state, tokenizer), config)
 
@@ -193,19 +193,20 @@ def _noul_options(criteria: object) -> dict[str, object]:
 
 
 def check_length(row: Row, config: Decision2Config) -> Row:
-    if len(row.ids) > config.max_input_tokens:
+    if len(row.ids) > config.context:
         raise overflow(config, len(row.ids))
     require(max(row.ids) < config.backbone.vocab_size, "the tokenizer gives an id that the model's embedding lacks")
     return row
 
 
 def overflow(config: Decision2Config, tokens: int | None = None) -> RefzooError:
-    limit = config.max_input_tokens
+    limit = config.context
     count = f"over {limit:,}" if tokens is None else f"{tokens:,}"
     longest = config.backbone.longest_context
     can_be_longer = config.backbone.context < longest
     advice = f"; load the model with a context (--context) of up to {longest:,}" if can_be_longer else ""
-    return RefzooError(f"the question's row has {count} tokens, and max_input_tokens is {limit:,}{advice}")
+    name = "the chosen context" if config.backbone.chosen_context else "max_input_tokens"
+    return RefzooError(f"the question's row has {count} tokens, and {name} is {limit:,}{advice}")
 
 
 def error_answer(question: object, code: str, message: object) -> Answer:

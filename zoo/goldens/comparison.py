@@ -90,7 +90,8 @@ def compare(
         finding = _Finding([line], ids_cause(line, wrong_ids, reference.run(loaded) if loaded else None))
         notes.append(line["fault"])
     elif not tensors:
-        cause = f"The candidate has no tensor in common with the golden, whose names are like {order[0]}."
+        besides = "" if their_ids is None else f" but {IDS_KEY}"
+        cause = f"The candidate has no tensor{besides} in common with the golden, whose names are like {order[0]}."
         finding = _Finding([], cause)
     elif loaded:
         finding = judge.by_replay(loaded)
@@ -258,6 +259,9 @@ class _Judge:
                 "what follows a routing flip was not judged; give --model, and the replay follows the port"
             )
         failure = first_wrong(lines)
+        if failure is None and judged.misses_the_result(lines):
+            flip = f"{self.flips[0]['name']} at position {self.flips[0]['position']}"
+            return _Finding([], f"The port's last tensor lies behind a routing flip, in {flip}; give --model.")
         if failure is None:
             return _Finding(lines)
         key = failure["name"]

@@ -1,6 +1,6 @@
 """The comparison with no model. Nothing can be run again, so it cannot follow a port to other experts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -49,6 +49,13 @@ class EndToEnd:
             if is_choices(key) and self._horizon != 0:
                 self._follow(key)
         return lines
+
+    def misses_the_result(self, lines: Sequence[Line]) -> bool:
+        """Whether flips have left no row of the port's furthest tensor judged, in any pass. A pass would be empty."""
+        given = [key for key in self.golden.about.order if key in self.tensors]
+        first_pass = [key for key in given if split_key(key)[0] == split_key(given[0])[0]]
+        _, furthest = split_key(first_pass[-1])
+        return bool(self.flips) and all(split_key(line["name"])[1] != furthest for line in lines)
 
     def hidden_ties(self, failure: Line) -> list[str]:
         """The routers before a failure that have a near tie which reaches it, and whose choices the port hides."""

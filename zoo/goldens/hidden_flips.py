@@ -13,7 +13,7 @@ from torch import Tensor
 from .measures import WHOLE, Line, overlap, position_errors
 from .replay import Guesses, Replay
 from .routing import is_choices
-from .runs import split_key
+from .runs import STEPS, split_key
 
 MOST_TRIALS = 100  # Each is a run of the whole model.
 PROGRESS = 0.9  # A choice is taken up if it leaves less than this share of its row's error.
@@ -87,21 +87,41 @@ class _Search:
         return errors
 
     def _candidates(self, errors: Mapping[str, Tensor]) -> Iterator[tuple[Row, list[Guess]]]:
-        """Each wrong row, with the other choices of the routers that ran since the stream was last right."""
+        """Each wrong row, with the other choices of the routers that ran since the stream was last right.
+
+        After those come the routers of earlier passes that no block's output has settled, which act through the cache.
+        """
         routers: list[str] = []
+        unsettled: list[str] = []
+        wrong_passes: set[str] = set()
         for key in self.replay.order:
             prefix, path = split_key(key)
             routers = [router for router in routers if split_key(router)[0] == prefix]
+            earlier = [router for router in unsettled if split_key(router)[0] != prefix]
             if is_choices(key) and key not in self.replay.shown:
                 routers.append(key)
+                unsettled.append(key)
             if key not in errors:
                 continue
             wrong = (errors[key] > self.limits[key]).nonzero().flatten().tolist()
+            # While an earlier pass is wrong itself, its routers are being tried for its own rows.
+            cached = earlier if prefix.startswith(STEPS.word) and wrong_passes <= {prefix} else []
+            if wrong:
+                wrong_passes.add(prefix)
             for index in wrong if routers else ():
                 row = Row(key, index)
-                yield row, list(self._other_choices(routers, self._tokens_behind(row, routers, len(errors[key]))))
-            if wrong or (path in self.replay.run.blocks and self._is_whole(key)):
+                own = self._other_choices(routers, self._tokens_behind(row, routers, len(errors[key])))
+                yield row, [*own, *self._choices_in_the_cache(cached)]
+            is_settled = path in self.replay.run.blocks and self._is_whole(key)
+            if is_settled:
+                unsettled = earlier
+            if wrong or is_settled:
                 routers = []
+
+    def _choices_in_the_cache(self, routers: Sequence[str]) -> Iterator[Guess]:
+        for key in routers:
+            is_near = self.replay.routes[key].near_ties(self.replay.tie_limits[key])
+            yield from self._other_choices([key], is_near.nonzero().flatten().tolist())
 
     def _is_whole(self, key: str) -> bool:
         found = overlap(key, self.replay.tensors[key], self.replay.exact[key].shape)

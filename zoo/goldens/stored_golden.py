@@ -11,6 +11,7 @@ from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.containers.versioned_files import VersionedFormat
+from refzoo.models import backbone_of
 from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 
@@ -80,6 +81,12 @@ class Golden:
     def _check_reproduces(self, model: AnyModel) -> None:
         is_alike = model.task == self.about.task and model.config.model_type == self.about.model.architecture
         require(is_alike, "it has another architecture")
+        context = self.about.model.context
+        backbone = backbone_of(model.config)
+        longrope = backbone and backbone.rope.longrope
+        if longrope and context:
+            is_long = context > longrope.original_context
+            require(longrope.is_long == is_long, f"it has LongRoPE's other factors; load it with context={context}")
         unseen = dict(self.about.noise[FLOAT32.name])
 
         def check(key: str, output: Tensor) -> Tensor | None:

@@ -1,6 +1,5 @@
 """Fine-tuning from end to end: check the rows, train, export, and check the export."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -13,7 +12,6 @@ from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
 from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.saving import check_target, save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
-from refzoo.models import backbone_of
 from refzoo.ops.errors import require
 
 from ..loading import Device, as_model, chosen_context, load, parse_device
@@ -184,19 +182,10 @@ def _export(job: AnyTask, examples: Sequence[Example], path: Path, quant: str | 
     metadata = model.metadata | {"name": path.resolve().name.removesuffix(".gguf")}
     additions = detach_adapters(model.module)
     save(model.module, model.tokenizer, metadata, path, quant, additions, model.other_keys)
-    _warn_of_long_factors(model, path)
 
     exported: AnyModel = load(path, model.device, packed=model.packed, context=chosen_context(model.config))
     after = map(training_task(exported).probabilities, probes)
     return differences(job, probes, before, after)
-
-
-def _warn_of_long_factors(model: AnyModel, path: Path) -> None:
-    """No file stores the context, and without one the export would load with LongRoPE's short factors."""
-    backbone = backbone_of(model.config)
-    if backbone and backbone.rope.longrope and backbone.rope.longrope.is_long:
-        advice = f"load it with context={backbone.context} or --context {backbone.context}"
-        warnings.warn(f"{path} was trained with LongRoPE's long factors; to run it with those, {advice}", stacklevel=4)
 
 
 def _probes(examples: Sequence[Example]) -> list[Example]:

@@ -203,6 +203,18 @@ def test_without_the_model_a_flip_ends_the_comparison_or_is_suspected(rounded, a
     hidden = refzoo.compare(golden, only(tensors, LAYERS))
     assert not hidden.passed
     assert "may be a routing flip" in hidden.notes[-1]
+    unjudged = refzoo.compare(golden, only(tensors, "chosen$") | {"lm_head": 0 * tensors["lm_head"][-1]})
+    assert not unjudged.passed
+    assert "lies behind a routing flip" in unjudged.likely_cause
+
+
+def test_a_flip_in_the_prompt_is_found_from_a_later_steps_logits(tmp_path):
+    sizes = SIZES | EXPERTS | {"num_experts": 16, "num_hidden_layers": 4}
+    folder = tiny_model("qwen3_moe", 16, **sizes).save(tmp_path / "model")
+    prompt = torch.randint(400, (12,), generator=torch.Generator().manual_seed(16))
+    golden = refzoo.golden(folder, tmp_path / "golden", prompt=prompt, steps=2)
+    logits = only(run_transformers(theirs(folder, torch.bfloat16), golden), "lm_head")
+    refzoo.assert_matches(golden, {key: values.flatten(0, -2)[-1] for key, values in logits.items()})
 
 
 @pytest.mark.parametrize(("cause", "name", "part", "plant"), EXPERT_PLANTS, ids=[row[0] for row in EXPERT_PLANTS])

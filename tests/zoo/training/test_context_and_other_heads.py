@@ -39,7 +39,7 @@ def test_long_rows_advise_a_context_and_train_with_it(longrope, tmp_path, cli, t
     assert "(--context) of up to 512" in cli(*command).err
     run = cli(*command, "--context", 400)
     assert json.loads(run.out)["export"]["largest_probability_change"] < 1e-5
-    assert "trained with LongRoPE's long factors" in run.err
+    assert "ran with LongRoPE's long factors" in run.err
     assert "(--context)" in cli("evaluate", out, data).err
     assert cli("evaluate", out, data, "--context", 400).status == 0
     assert cli("drift", out, out, data, "--context", 400).status == 0

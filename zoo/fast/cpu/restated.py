@@ -24,7 +24,7 @@ DIGESTS = {
     "refzoo.models.parts": "0d274ed2c77eb9ec",
     "refzoo.ops.feed_forward": "02b866cdca738094",
     "refzoo.ops.norms": "07dce0f6be8d3cb3",
-    "refzoo.ops.rope": "0772f1d3c2de4bb6",
+    "refzoo.ops.rope": "d9247f82cae42ee7",
 }
 
 

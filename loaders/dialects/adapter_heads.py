@@ -1,0 +1,54 @@
+"""The head that a peft folder brings along, whatever its base is stored as."""
+
+from dataclasses import replace
+
+from refzoo.models import ClassifierConfig, DecoderConfig, EmbedderConfig, RerankerConfig
+from refzoo.ops.errors import RefzooError, require
+
+from ..adapter import Adapter
+from ..checkpoint import Checkpoint
+from ..containers.folders import Folder
+from ..tokenizers.tokenizer import read_tokenizer
+from . import embedder_folder, peft_folder, reranker_folder
+from .classifier_folder import numbered_labels
+from .pooled import without_language_head
+from .reranker_head import answer_ids
+from .sentence_modules import modules_in
+
+
+def own_task(folder: Folder) -> str | None:
+    """The task that sentence-transformers' files beside the adapter are for."""
+    kinds = dict(modules_in(folder))
+    if kinds.keys() <= {"Transformer"}:
+        return None
+    return "rerank" if "LogitScore" in kinds else "embedding"
+
+
+def with_own_head(folder: Folder, checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """`checkpoint` has the base's config and weights."""
+    config = checkpoint.config
+    if peft_folder.classifies(folder):
+        return _with_classifier(checkpoint, adapter)
+    if isinstance(config, EmbedderConfig) and own_task(folder):
+        return replace(checkpoint, config=embedder_folder.read_config(folder, config.backbone), mend_tokenizer=None)
+    if isinstance(config, RerankerConfig) and own_task(folder):
+        is_usual = reranker_folder.read_answer_ids(folder) == answer_ids(read_tokenizer(folder).backend.token_to_id)
+        require(is_usual, 'the adapter\'s LogitScore reads other tokens than "yes" and "no"; merge it first')
+        return replace(checkpoint, config=reranker_folder.read_config(folder, config.backbone))
+    return checkpoint
+
+
+def _with_classifier(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """peft saves the head's rows, but not the labels' names."""
+    config = checkpoint.config
+    if isinstance(config, ClassifierConfig):
+        return checkpoint
+    head = adapter.replaced.get("score.weight")
+    if not isinstance(config, DecoderConfig) or head is None or len(head.shape) != 2:
+        needs = "a classifier as its base, or a language model and a score.weight of its own"
+        raise RefzooError(f"an adapter with the task_type SEQ_CLS needs {needs}")
+    return replace(
+        checkpoint,
+        config=ClassifierConfig(backbone=config, labels=numbered_labels(head.shape[0])),
+        weights=lambda: without_language_head(checkpoint.weights()),
+    )
