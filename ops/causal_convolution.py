@@ -23,9 +23,9 @@ class CausalConvolution(nn.Module):
         inputs = _inputs(x, window, real).to(wide)
         y = torch.zeros_like(x, dtype=wide)
         for tap, weight in enumerate(self.weight[:, 0].to(wide).T.contiguous()):
-            y = torch.addcmul(y, inputs[:, tap : tap + x.shape[1]], weight)
+            y.addcmul_(inputs[:, tap : tap + x.shape[1]], weight)
         if real is not None:
-            y = torch.take_along_dim(y, _real_first(real).argsort(1)[..., None], 1)
+            y = _tokens_at(y, _real_first(real).argsort(1))
         return y.to(x.dtype)
 
     def next_window(self, x: Tensor, window: Tensor, real: Tensor | None = None) -> Tensor:
@@ -33,7 +33,12 @@ class CausalConvolution(nn.Module):
         if real is None:
             return inputs[:, x.shape[1] :].clone()  # A view would keep a whole prompt's inputs alive.
         latest = real.sum(1, keepdim=True) + torch.arange(window.shape[1], device=x.device)
-        return torch.take_along_dim(inputs, latest[..., None], 1)
+        return _tokens_at(inputs, latest)
+
+
+def _tokens_at(x: Tensor, places: Tensor) -> Tensor:
+    """x [B, T, C] at `places` [B, n]. Indexing copies whole tokens, where `take_along_dim` goes value by value."""
+    return x[torch.arange(len(x), device=x.device)[:, None], places]
 
 
 def _real_first(real: Tensor) -> Tensor:
@@ -43,5 +48,5 @@ def _real_first(real: Tensor) -> Tensor:
 
 def _inputs(x: Tensor, window: Tensor, real: Tensor | None) -> Tensor:
     if real is not None:
-        x = torch.take_along_dim(x, _real_first(real)[..., None], 1)
+        x = _tokens_at(x, _real_first(real))
     return torch.cat((window.to(x.dtype), x), 1)
