@@ -78,10 +78,10 @@ def test_a_reranker(tiny):
     close(torch.tensor(scores), refzoo.load(tiny("reranker")).rerank("What?", TEXTS))
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "embedder"])
-def test_the_converter_reads_our_folders(architecture, smol, tmp_path):
-    """The converter knows only published tokenizers, so the model gets SmolLM2's."""
-    backbone = replace(FAMILIES["qwen3_moe"].tiny, vocab_size=len(smol.tokenizer), num_hidden_layers=1)
+@pytest.mark.parametrize(("architecture", "family"), [("qwen3_moe", "qwen3_moe"), ("embedder", "qwen3")])
+def test_the_converter_reads_our_folders(architecture, family, smol, tmp_path):
+    """The converter knows only published tokenizers, so the model gets SmolLM2's. It writes no pooling for experts."""
+    backbone = replace(FAMILIES[family].tiny, vocab_size=len(smol.tokenizer), num_hidden_layers=1)
     changes = {"backbone": backbone, "pooling": "mean"} if architecture == "embedder" else vars(backbone)
     model = tiny_model(architecture, **changes)
     model.tokenizer = smol.tokenizer
