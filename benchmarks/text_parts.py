@@ -169,7 +169,7 @@ def training():
 
     optimizers = [torch.optim.AdamW(module.parameters(), 1e-5) for module in (ours, theirs)]
     seconds = interleaved(
-        {name: partial(step, losses[name], held) for name, held in zip(losses, optimizers, strict=True)}, 3
+        {name: partial(step, losses[name], held) for name, held in zip(losses, optimizers, strict=True)}
     )
     report("Full training step, SmolLM2, 2 × 128 tokens", seconds, "refzoo", "transformers")
 
