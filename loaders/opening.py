@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from refzoo.models import Decision2Config, TiedConfig, backbone_of
+from refzoo.models import TiedConfig, backbone_of
 from refzoo.models.heads import PooledConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
@@ -144,7 +144,7 @@ def _open_base(
 
 def _read_adapter(container: Gguf | Folder, base: Checkpoint) -> Adapter:
     config = base.config
-    backbone = None if isinstance(config, Decision2Config) else backbone_of(config)
+    backbone = backbone_of(config) if architecture_of(config).takes_text_adapters else None
     if isinstance(container, Folder):
         return peft_folder.read(container, backbone)
     if backbone is None:

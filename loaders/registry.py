@@ -62,6 +62,7 @@ class Architecture(Generic[Config]):
     gguf: Dialect[Gguf, Config]
     lost_in_gguf: Callable[[Config], list[str]] = lambda config: []  # what no GGUF can say of such a model
     also_reads: tuple[Task, ...] = ()  # the tasks whose files can be opened for this one, if the user says so
+    takes_text_adapters: bool = True  # whether an adapter that was made for its backbone's language model fits
     tie: Tie | None = None
     # The command that quantises such a file by hand, where the usual builds of a tool can.
     quantiser: str | None = "llama-quantize {options}{source} {target} {kind}"
@@ -80,6 +81,7 @@ ARCHITECTURES: tuple[Architecture[Any], ...] = (
         folder=decision_package,
         gguf=decision_gguf,
         lost_in_gguf=lambda config: text_gguf.lost_maths(config.backbone),
+        takes_text_adapters=False,
         quantiser=None,
     ),
     Architecture(

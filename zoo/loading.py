@@ -22,7 +22,7 @@ from refzoo.loaders.registry import Task, architecture_for, architecture_of
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
 from refzoo.loaders.wrappers import unwrapped
-from refzoo.models import CausalLM, CohereAsrConfig, ModelConfig, ModelModule, Pooled, backbone_of
+from refzoo.models import CausalLM, DecoderConfig, HeadConfig, ModelConfig, ModelModule, Pooled, backbone_of
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .arguments import require_count
@@ -139,7 +139,7 @@ def _with_context(checkpoint: Checkpoint, context: int | None) -> Checkpoint:
         return checkpoint
     config = checkpoint.config
     with blame(checkpoint.container):
-        if isinstance(config, CohereAsrConfig):
+        if not isinstance(config, DecoderConfig | HeadConfig):
             raise RefzooError("context is for models that read text; leave it out")
         return replace(checkpoint, config=config.with_context(require_count("context", context)))
 

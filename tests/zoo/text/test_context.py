@@ -49,3 +49,8 @@ def test_any_model_that_reads_text_takes_a_context(tiny, cli):
     for name, context, pattern in [("qwen3", 8193, "past"), ("qwen3", 0, "1 or more"), ("cohere_asr", 9, "leave it")]:
         with pytest.raises(refzoo.RefzooError, match=pattern):
             refzoo.load(tiny(name), context=context)
+
+
+def test_a_speech_model_takes_no_context(tiny):
+    with pytest.raises(refzoo.RefzooError, match="context is for models that read text"):
+        refzoo.load(tiny("cohere_asr"), context=64)
