@@ -176,6 +176,8 @@ def test_a_lora_gguf_has_the_layout_of_its_bases_gguf(tiny, tmp_path):
             assert nmse(outputs(refzoo.load(tmp_path / "lora.gguf", base=base)), expected) < 1e-10
     with pytest.raises(RefzooError, match="for qwen35, and its base is llama"):
         refzoo.load(tmp_path / "lora.gguf", base=tiny("llama"))
+    with pytest.raises(RefzooError, match="is for a language model, and its base is a decision2"):
+        refzoo.load(tmp_path / "lora.gguf", base=tiny("decision2"))
 
 
 @pytest.mark.oracle

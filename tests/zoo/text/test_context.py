@@ -46,11 +46,11 @@ def test_any_model_that_reads_text_takes_a_context(tiny, cli):
     assert "context of 3" in cli("generate", tiny("qwen3"), "It is what you have", "--context", 3).err
     answers = refzoo.load(tiny("decision2"), context=20).system_one(**REQUEST)["answers"]
     assert {answer["error"] for answer in answers.values()} == {"max_length_exceeded"}
-    for name, context, pattern in [("qwen3", 8193, "past"), ("qwen3", 0, "1 or more"), ("cohere_asr", 9, "leave it")]:
+    refusals = [
+        ("qwen3", 8193, "past"),
+        ("qwen3", 0, "1 or more"),
+        ("cohere_asr", 9, "context is for models that read text; leave it"),
+    ]
+    for name, context, pattern in refusals:
         with pytest.raises(refzoo.RefzooError, match=pattern):
             refzoo.load(tiny(name), context=context)
-
-
-def test_a_speech_model_takes_no_context(tiny):
-    with pytest.raises(refzoo.RefzooError, match="context is for models that read text"):
-        refzoo.load(tiny("cohere_asr"), context=64)
