@@ -137,12 +137,18 @@ def dequantize(data: Tensor, kind: str) -> Tensor:
         return data.view(PLAIN_TYPES[kind])
     if kind not in FORMATS:
         return _dequantize_with_gguf(data, kind)
-    codes, d, d_min, scales, minimums = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
+    fields = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
+    return values_of(fields).reshape(*data.shape[:-1], -1)
+
+
+def values_of(fields: Fields) -> Tensor:
+    """float32 [N, groups, values in a group]."""
+    codes, d, d_min, scales, minimums = fields
     steps = d if scales is None else d * scales
     values = codes.float().unflatten(1, (steps.shape[1], -1)).mul_(steps[..., None])
     if d_min is not None:
         values -= (d_min if minimums is None else d_min * minimums)[..., None]
-    return values.reshape(*data.shape[:-1], -1)
+    return values
 
 
 def _dequantize_with_gguf(data: Tensor, kind: str) -> Tensor:

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from numpy_port import PREFILL_TOKENS, Qwen3
 
 

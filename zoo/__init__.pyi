@@ -5,6 +5,8 @@ from . import ops as ops
 from . import plots as plots
 from .classifying.classifying import ClassifierModel as ClassifierModel
 from .classifying.reranking import RerankModel as RerankModel
+from .conformance.checking import check as check
+from .conformance.writing import suite as suite
 from .decision.answering import DecisionModel as DecisionModel
 from .decoding import Sampling as Sampling
 from .decoding import generate_tokens as generate_tokens

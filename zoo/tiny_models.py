@@ -40,9 +40,9 @@ def tiny(
     """
     if backbone is None:
         return tiny_model(architecture, seed).save(out, quant)
-    has_head = isinstance(_tiny_config(architecture), HeadConfig)
+    has_head = isinstance(tiny_config(architecture), HeadConfig)
     require(has_head, f"backbone is for a head such as decision2, not for {architecture!r}; leave it out")
-    below = _tiny_config(backbone)
+    below = tiny_config(backbone)
     if not isinstance(below, DecoderConfig):
         raise RefzooError(f"the backbone {backbone!r} is not one of {', '.join(FAMILIES)}")
     headless = replace(below, tie_word_embeddings=True)  # There is no output matrix under a head.
@@ -51,7 +51,11 @@ def tiny(
 
 def tiny_model(architecture: str, seed: int = 0, **changes: object) -> LoadedModel:
     """`changes` replace fields of the config."""
-    config = replace(_tiny_config(architecture), **changes)  # type: ignore[arg-type]
+    config = replace(tiny_config(architecture), **changes)  # type: ignore[arg-type]
+    return random_model(config, seed)
+
+
+def random_model(config: ModelConfig, seed: int) -> LoadedModel:
     seed = require_count("seed", seed, least=0)
     kind = architecture_of(config)
     with torch.random.fork_rng(devices=[]):
@@ -64,7 +68,7 @@ def tiny_model(architecture: str, seed: int = 0, **changes: object) -> LoadedMod
     return wrap(module, tokenizer, {"name": f"tiny-{config.model_type}"})
 
 
-def _tiny_config(architecture: str) -> ModelConfig:
+def tiny_config(architecture: str) -> ModelConfig:
     configs = tiny_configs()
     spelt = str(architecture).lower().replace("-", "_")
     name = TINY_ALIASES.get(spelt, spelt)

@@ -7,7 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 
 import typer
 
-from . import checking, deciding, files, generating, pooling, training, transcribing
+from . import checking, conformance, deciding, files, generating, pooling, training, transcribing
 from .printing import BAD_INPUT, StandardOutput, StandardStream, print_error, print_warning
 
 app = typer.Typer(
@@ -31,6 +31,8 @@ for command in (
     files.tiny,
     checking.golden,
     checking.compare,
+    conformance.suite,
+    conformance.check,
     checking.export,
     checking.vectors,
     training.finetune,

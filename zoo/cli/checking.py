@@ -1,5 +1,6 @@
 """Commands for checking a port."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import refzoo
 
 from .common import Base, Context, Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Task, Tokenizer
 from .pooling import Dimensions, Instruction, PromptName
-from .printing import COMPARISON_FAILED, show, show_written
+from .printing import COMPARISON_FAILED, print_remark, show, show_written
 
 GoldenFile = Annotated[Path, Argument(metavar="GOLDEN", help="A file from `refzoo golden`.")]
 OtherModel = Annotated[str | None, Option(help="The golden's model, if it is no longer where the golden says.")]
@@ -19,16 +20,55 @@ OtherBase = Annotated[
 ]
 
 
+Arithmetic = Annotated[str | None, Option(help="The port's: float32, float16, bfloat16, ggml or int8.")]
+CacheType = Annotated[str | None, Option(help="The port's cache: float16, bfloat16, q8_0, int8, fp8 or q4_0.")]
+Tolerance = Annotated[
+    list[str] | None, Option(metavar="PATTERN=LIMIT", help="A limit of your own, as 'lm_head=1e-4'. May be repeated.")
+]
+Explain = Annotated[bool, Option(help="Search for the cause of a failure.")]
+Encoder = Annotated[bool, Option(help="With --no-encoder, a speech model's decoder runs alone.")]
+
+
+def parse_ids(text: str | None, flag: str) -> list[int] | None:
+    """Whole numbers between commas or spaces, with or without brackets."""
+    if text is None:
+        return None
+    words = re.findall(r"[^\s,;]+", text.strip().strip("[]()"))
+    if not all(re.fullmatch(r"[0-9]{1,10}", word) for word in words):
+        raise refzoo.RefzooError(f"{flag} takes token ids, as '1,2,3', not {text!r:.60}")
+    return [int(word) for word in words]
+
+
+def parse_tolerances(entries: list[str] | None) -> dict[str, float] | None:
+    """A limit with no pattern is for every tensor."""
+    limits = {}
+    for entry in entries or ():
+        pattern, _, limit = entry.rpartition("=")
+        try:
+            limits[pattern.strip() or "**"] = float(limit)
+        except ValueError:
+            raise refzoo.RefzooError(f"--tolerance takes PATTERN=LIMIT, as 'lm_head=1e-4', not {entry!r}") from None
+    return limits or None
+
+
 def golden(
     model: Model,
     output: Annotated[Path, Option("-o", "--output", help="The safetensors file to write.")],
     prompt: Annotated[str | None, Option(help="For a language model, an embedder or a classifier.")] = None,
+    prompt_ids: Annotated[
+        str | None, Option("--prompt-ids", "--ids", help="In place of --prompt: token ids, as '1,2,3'.")
+    ] = None,
     query: Annotated[str | None, Option(help="For a reranker.")] = None,
     document: Annotated[str | None, Option(help="For a reranker.")] = None,
     request: Annotated[Path | None, Option(help="For a decision model: a file with one request.")] = None,
     audio: Annotated[Path | None, Option(help="For a speech model: a clip of up to 35 s.")] = None,
+    encoder_states: Annotated[
+        Path | None, Option(help="In place of --audio: a .npy file of the states that the decoder attends to.")
+    ] = None,
+    encoder: Encoder = True,
     chat: Annotated[bool, Option("--chat", help="Put the prompt under the chat template.")] = False,
     steps: Annotated[int, Option(help="Cached steps after the prompt.")] = 4,
+    step_ids: Annotated[str | None, Option(help="Feed the steps these ids, in place of the greedy tokens.")] = None,
     only: Annotated[
         list[str] | None, Option(help="Keep the modules that match, such as 'model.layers.*'. May be repeated.")
     ] = None,
@@ -49,12 +89,18 @@ def golden(
     as_json: Json = False,
 ) -> None:
     """Record every module's output for one input."""
+    from refzoo.goldens.stored_golden import read_golden
     from refzoo.loaders.memory import human_size
 
+    if prompt is not None and prompt_ids is not None:
+        raise refzoo.RefzooError("give --prompt or --prompt-ids, not both")
     path = refzoo.golden(
         model,
         output,
-        prompt=prompt,
+        prompt=parse_ids(prompt_ids, "--prompt-ids") if prompt is None else prompt,
+        step_ids=parse_ids(step_ids, "--step-ids"),
+        encoder_states=encoder_states,
+        encoder=encoder,
         request=request,
         audio=audio,
         query=query,
@@ -78,16 +124,28 @@ def golden(
         tokenizer=tokenizer,
     )
     size = path.stat().st_size
-    show(as_json, {"path": path, "bytes": size}, f"wrote {path} ({human_size(size)})")
+    shares = read_golden(path).float16_shares()
+    fullest = max(shares, key=shares.__getitem__)
+    text = f"wrote {path} ({human_size(size)})\nnearest to overflowing float16: {fullest}, at {shares[fullest]:.2%}"
+    show(as_json, {"path": path, "bytes": size, "float16_shares": shares}, text)
 
 
 def compare(
     golden_file: GoldenFile,
-    candidate: Annotated[Path, Argument(help="The port's tensors, or a GGUF for llama.cpp to run.")],
+    candidate: Annotated[Path, Argument(help="The port's tensors, a server's reply, or a GGUF for llama.cpp to run.")],
     model: OtherModel = None,
     revision: OtherRevision = None,
     base: OtherBase = None,
-    arithmetic: Annotated[str | None, Option(help="The port's: float32, float16, bfloat16 or ggml.")] = None,
+    arithmetic: Arithmetic = None,
+    cache_type: CacheType = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Fail without the tensors that match. May be repeated.")
+    ] = None,
+    require_replay: Annotated[bool, Option("--require-replay", help="Fail if there is no model to replay.")] = False,
+    tolerance: Tolerance = None,
+    names: Annotated[Path | None, Option(help="A JSON file that maps the port's names to the golden's.")] = None,
+    explain: Explain = True,
+    encoder: Encoder = True,
     device: Device = "cpu",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -99,13 +157,21 @@ def compare(
         candidate,
         model,
         arithmetic,
+        cache_type=cache_type,
+        require=require,
+        require_replay=require_replay,
+        tolerance=parse_tolerances(tolerance),
+        names=names,
+        explain=explain,
+        on_verdict=print_remark if as_json else lambda verdict: show(False, verdict),
+        encoder=encoder,
         revision=revision,
         base=base,
         device=device,
         packed=packed,
         tokenizer=tokenizer,
     )
-    show(as_json, report)
+    show(as_json, report, report.details())
     if not report.passed:
         raise Exit(COMPARISON_FAILED)
 

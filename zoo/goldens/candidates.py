@@ -1,7 +1,7 @@
-"""A port's tensors, from whatever it wrote, under the golden's names."""
+"""A port's tensors, from whatever it wrote."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.json_files import read_json
 from refzoo.loaders.containers.magic import container_kind
 from refzoo.loaders.containers.safetensors_reader import open_safetensors
 from refzoo.loaders.containers.sources import Gguf, Source, open_source
@@ -18,15 +19,23 @@ from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .arithmetic import GGML, GGML_FLOAT32_CACHE, Arithmetic
-from .inputs import PassNames
+from .arrays import HIDDEN_STATES, ArrayLike, as_tensor, from_mapping
+from .inputs import MASK_KEY, PROMPT_KEYS, TOKEN_KEYS
 from .llama_live import run_live
 from .llama_logits import RESULTS_TENSORS, read_last_logits, read_results
-from .numpy_files import read_numpy, require_real
+from .numpy_files import read_numpy
+from .replies import Reply, is_reply, parse_reply
+from .routing import is_choices
 from .runs import Run, split_key
 from .stored_golden import Golden
 from .transcribe_cpp import HARMLESS, as_transcribe_cpp, read_dump
 
-ACCEPTED = "a safetensors, .npz or GGUF file, a folder of .npy, a transcribe.cpp dump, or llama.cpp's saved logits"
+ACCEPTED = (
+    "a safetensors, .npz or GGUF file, a folder of .npy or .bin, a server's reply as .json, "
+    "a transcribe.cpp dump, or llama.cpp's saved logits"
+)
+RAW = ".bin"
+GivenCandidate = Source | Mapping[str, object] | Sequence[object]
 
 
 @dataclass(frozen=True)
@@ -35,79 +44,72 @@ class Candidate:
     arithmetic: Arithmetic | None = None  # where the backend is known
     differences: Callable[[Run], AbstractContextManager[object]] = nullcontext  # makes the reference differ as it does
     note: str = ""
+    reply: Reply | None = None  # where the port gave tokens, and no tensors
 
 
-def read_candidate(source: Source | Mapping[str, object], golden: Golden) -> Candidate:
-    if isinstance(source, Mapping):
-        return Candidate(_from_mapping(source, golden.about.run_class.pass_names))
-    require(isinstance(source, str | os.PathLike), f"a candidate is a dict of tensors, or {ACCEPTED}")
+def read_candidate(source: GivenCandidate, golden: Golden) -> Candidate:
+    if isinstance(source, Mapping | list | tuple):
+        return _from_value(source, golden)
+    if not isinstance(source, str | os.PathLike):
+        raise RefzooError(f"a candidate is a dict of tensors, or {ACCEPTED}")
     path = user_path(source)
     with blame(path):
         require(path.exists(), f"no such file or folder; a candidate is {ACCEPTED}")
         return _from_folder(path, golden) if path.is_dir() else _from_file(path, golden)
 
 
-def _from_mapping(tensors: Mapping[str, object], pass_names: PassNames) -> dict[str, Tensor]:
-    """Tensors or arrays; or lists of them, one for each call, as `refzoo.capture` gives."""
-    found = {}
-    for key, given in tensors.items():
-        with blame(repr(key)):
-            if isinstance(given, list) and all(map(_is_call, given)):
-                for number, call in enumerate(given):
-                    found[f"{pass_names.prefix(number)}{key}"] = _as_tensor(_first_output(call))
-            else:
-                found[str(key)] = _as_tensor(given)
-    return found
+def _from_value(value: object, golden: Golden) -> Candidate:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], ArrayLike) and value[0].shape:
+        value = {HIDDEN_STATES: value}
+    if isinstance(value, Mapping) and not is_reply(value):
+        return Candidate(from_mapping(value, golden.about.run_class.pass_names))
+    return Candidate({}, reply=parse_reply(value))
 
 
-def _is_call(item: object) -> bool:
-    """Whether an item of a list is what a module gave, and not a row of numbers."""
-    return isinstance(item, Tensor | np.ndarray | tuple | Mapping)
-
-
-def _first_output(call: object) -> object:
-    outputs = tuple(call.values()) if isinstance(call, Mapping) else call
-    if not isinstance(outputs, tuple):
-        return outputs
-    require(outputs, "a call has no output")
-    return outputs[0]
-
-
-def _as_tensor(given: object) -> Tensor:
-    if isinstance(given, Tensor):
-        return given.detach().cpu()
-    try:
-        values = np.asarray(given)
-    except ValueError:
-        raise RefzooError("its rows differ in length") from None
-    require_real(values.dtype)
-    return torch.from_numpy(values.astype(values.dtype.newbyteorder("=")))
-
-
-def _from_numpy(paths: list[Path], golden: Golden) -> Candidate:
-    golden_values = sum(tensor.numel for tensor in golden.stored.values())
-    tensors = {}
+def read_arrays(paths: Sequence[Path], expected_values: int) -> dict[str, Tensor]:
+    """The tensors of .npz, .npy and raw .bin files."""
+    tensors: dict[str, Tensor] = {}
     for path in paths:
-        for key, array in read_numpy(path, golden_values).items():
-            tensors[key] = _as_tensor(array)
-    return Candidate(tensors)
+        is_raw = path.suffix.lower() == RAW
+        arrays = {path.stem: _read_raw(path)} if is_raw else read_numpy(path, expected_values)
+        for key, array in arrays.items():
+            require(key not in tensors, f"{key!r} is saved twice; remove {path.name} or the other file")
+            tensors[key] = as_tensor(array)
+    return tensors
+
+
+def array_files(root: Path) -> list[Path]:
+    return sorted(path for path in root.iterdir() if path.suffix.lower() in (".npy", RAW) and path.is_file())
+
+
+def _read_raw(path: Path) -> np.ndarray:
+    """float32 values, or for ids also int32, which as float32 would be too small to be whole numbers."""
+    with blame(path):
+        require(path.stat().st_size % 4 == 0, "its size is not that of a whole number of float32 values")
+        values = np.fromfile(path, "<f4")
+    holds_ids = path.stem.endswith((*PROMPT_KEYS, *TOKEN_KEYS, MASK_KEY)) or is_choices(path.stem)
+    return values.view("<i4") if holds_ids and np.any(values != np.trunc(values)) else values
 
 
 def _from_folder(root: Path, golden: Golden) -> Candidate:
     if any(root.glob("*.f32")):
         return Candidate(read_dump(root), GGML, as_transcribe_cpp, HARMLESS)
-    if any(root.glob("*.npy")):
-        return _from_numpy(sorted(root.glob("*.npy")), golden)
     logits_files = [path for path in root.glob("llamacpp-*.bin") if not path.stem.endswith("-tokens")]
-    require(logits_files, f"a candidate is {ACCEPTED}")
-    require(len(logits_files) == 1, "it has several models' logits; name one .bin file")
-    return _from_file(logits_files[0], golden)
+    if logits_files and not any(root.glob("*.npy")):
+        require(len(logits_files) == 1, "it has several models' logits; name one .bin file")
+        return _from_file(logits_files[0], golden)
+    files = array_files(root)
+    require(files, f"a candidate is {ACCEPTED}")
+    return Candidate(read_arrays(files, golden.values))
 
 
 def _from_file(path: Path, golden: Golden) -> Candidate:
-    if path.suffix.lower() in (".npz", ".npy"):
-        return _from_numpy([path], golden)
-    if path.suffix.lower() == ".bin":
+    suffix = path.suffix.lower()
+    if suffix in (".npz", ".npy"):
+        return Candidate(read_arrays([path], golden.values))
+    if suffix == ".json":
+        return _from_value(read_json(path), golden)
+    if suffix == RAW:
         return Candidate(read_last_logits(path, golden), GGML)
     with path.open("rb") as file:
         kind = container_kind(file)

@@ -1,42 +1,44 @@
-"""Finds a failure's cause, by replaying the failing step with each known mistake."""
+"""Finds a failure's cause, by replaying the failing step with each listed mistake, and each that a rule derives."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from refzoo.loaders.progress import progress
+
 from ..hooks import callable_modules, overriding
+from .explanations import Explanation, best_cause, is_conclusive
 from .inputs import STEPS
 from .key_traits import Trait, has_trait
-from .layouts import rearrangements
+from .layouts import Layouts
 from .measures import Line, error_of, has_positions_first, overlap, position_errors
 from .mistakes import MISTAKES
 from .mistakes.mistake import Mistake, Setting, planted
+from .recording import Recording
 from .replay import Replay
+from .rules import derived_mistakes
+from .rules.scene import NEIGHBOURS, Scene, neighbour
 from .runs import split_key
 
-BLOCK_BUDGET = 4000  # One diagnosis runs no more blocks, though a candidate with few tensors leaves many to try.
-FIT = "This matches"
-NO_FIT = "No known mistake reproduces it"
+BLOCK_BUDGET = 10_000  # One diagnosis runs no more blocks, though a candidate with few tensors leaves many to try.
+MOST_RECORDED = 2**13  # tokens times suspected blocks; past it, the rules' recording would take too much memory
+# Each search is a width of scope, as an index of the groupings, and whether it tries the rules' mistakes or the list's.
+SEARCHES = ((0, False), (0, True), (1, False), (2, False), (2, True), (3, False))
+NAN_SLACK = 8  # Near the edge of a range, and in a sum, a port loses fewer values than a trial does.
 FIT_STEPS = 12
 FIT_FIRST_STEP = 1.02  # as a factor on the value
 FIT_PROGRESS = 0.7  # A fit goes on while each step leaves less than this share of the error.
 
 Scope = tuple[str, ...]  # the paths of the modules that make a mistake together
 Grouping = Callable[[str], str]  # Paths for which it gives the same text are one scope.
-
-
-class Explanation(NamedTuple):
-    cause: str
-    error: float  # what is left of the failure if the reference has that fault too
-    is_rough: bool = False  # The fault is a rounding, so what is left may be over the limit.
 
 
 class Trial(NamedTuple):
@@ -58,29 +60,6 @@ class _Reached(Exception):
     """Ends a trial at the failing tensor."""
 
 
-def best_cause(explanations: Sequence[Explanation], failure: Line) -> str | None:
-    """The first that is within the limit, explains most of the failure, and is near the best, as a sentence."""
-    least = min((explanation.error for explanation in explanations), default=0)
-    explains_most = (failure["error"] or 0) / 4
-    near_the_best = 4 * least + 1e-14
-    rough_bound = min(explains_most, near_the_best)
-    bound = min(failure["limit"], rough_bound)
-    for cause, error, is_rough in explanations:
-        if error <= (rough_bound if is_rough else bound):
-            return f"This matches {cause}."
-    return None
-
-
-def layout_causes(key: str, given: Tensor, exact: Tensor, head_dim: int | None) -> list[Explanation]:
-    """The explanations that need no model. The shape of `given` must fit."""
-    found = overlap(key, given, exact.shape)
-    assert found is not None
-    theirs = found.values.double()
-    ours = exact[found.region].to("cpu", torch.float64)
-    guesses = rearrangements(key, theirs, ours, head_dim)
-    return [Explanation(guess.cause, error_of(key, theirs, guess.values)) for guess in guesses]
-
-
 def _lies_in(path: str, parent: str) -> bool:
     return path == parent or path.startswith(f"{parent}.")
 
@@ -93,7 +72,9 @@ def _scopes(paths: Sequence[str], grouping: Grouping) -> list[Scope]:
 
 
 class Diagnosis:
-    def __init__(self, replay: Replay, failure: Line) -> None:
+    def __init__(self, replay: Replay, failure: Line, wrong_keys: Collection[str] = ()) -> None:
+        self.wrong_keys = wrong_keys
+        self.recording: Recording | None = None
         self.replay = replay
         self.run = replay.run
         self.failure = failure
@@ -110,11 +91,23 @@ class Diagnosis:
             if self._block_of(path) in self.suspected_blocks or any(_lies_in(inner, path) for inner in unchecked)
         ]
 
-    def cause(self) -> str:
-        head_dim = self.run.rope.head_dim if self.run.rope else None
+    def cause(self) -> str | None:
         exact = self.replay.exact[self.key]
-        by_layout = layout_causes(self.key, self.replay.given(self.key, exact), exact, head_dim)
-        by_layout = by_layout if self.can_fit else []
+        layouts = Layouts(self.failure, self.replay.given(self.key, exact), exact)
+        by_layout = layouts.definite(self.run.rope.head_dim if self.run.rope else None) if self.can_fit else []
+        with self.replay.exactly():
+            cause = self._from_trials(by_layout)
+        if cause or not self.can_fit:
+            return cause
+        twins = self.recording.twins if self.recording else []
+        return best_cause([*twins, *layouts.general(self.run.inputs.start_of(self.key))], self.failure)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether more of the port's tensors would narrow the search."""
+        return self.budget <= 0 or len(self.suspected_blocks) > 1
+
+    def _from_trials(self, by_layout: list[Explanation]) -> str | None:
         # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
         groupings: list[Grouping] = [
             lambda path: "",  # everywhere
@@ -122,24 +115,41 @@ class Diagnosis:
             self._block_of,  # in one block
             lambda path: self.run.expert_parts.get(path, path),  # in one module, or in one of every expert
         ]
-        with self.replay.exactly(), self._skipping_other_blocks():
-            # A mistake of a head's own needs no search of the blocks, all of which may be suspects.
-            in_heads = (trial for trial in self._trials(self._head_of, []) if trial.scope[0] in self.run.heads)
-            if cause := self._search(in_heads, []):
+        # A mistake of a head's own needs no search of the blocks, all of which may be suspects.
+        in_heads = [trial for trial in self._trials(MISTAKES, self._head_of, []) if trial.scope[0] in self.run.heads]
+        if cause := self._search(in_heads, []):
+            return cause
+        for tier, by_rule in SEARCHES:
+            if self.budget <= 0:
+                break
+            tried = groupings[: 1 if by_rule and tier else tier]
+            trials = list(self._trials(self._derived_mistakes if by_rule else MISTAKES, groupings[tier], tried))
+            if cause := self._search(trials, [] if by_rule else by_layout):
                 return cause
-            for tier, grouping in enumerate(groupings):
-                cause = self._search(self._trials(grouping, groupings[:tier]), by_layout)
-                if cause:
-                    return cause
-        if self.budget <= 0 or len(self.suspected_blocks) > 1:
-            return f"{NO_FIT} in the places tried; give more of the port's tensors to narrow the search."
-        advice = f"{NO_FIT}; check this step's code, and that the port loads the same weights."
-        if has_trait(self.key, Trait.READS_A_STATE):
-            advice += " Check too that no padding, other sample or rejected token is left in the layer's state."
-        return advice
+        return None
+
+    @cached_property
+    def _derived_mistakes(self) -> list[Mistake]:
+        blocks = [block for block in self.run.blocks if block in self.suspected_blocks]
+        tokens = sum(len(one.ids) for one in self.run.inputs.passes().values())
+        keyed = self.run.keyed_modules()
+        if tokens * len(blocks) > MOST_RECORDED:
+            self.recording = Recording(self.replay, self.key, ())
+            return []
+        near = {*blocks, *(neighbour(self.run, block, which) for block in blocks for which in NEIGHBOURS)}
+        recorded = {
+            path
+            for path in keyed
+            if (path in self.run.blocks or self._block_of(path) in {"", *near})
+            and not has_trait(path, Trait.PROBABILITIES)
+        }
+        self.recording = Recording(self.replay, self.key, recorded)
+        return derived_mistakes(
+            Scene(self.run, self.recording, keyed, self.key, blocks, self.suspects, self.wrong_keys)
+        )
 
     def overflow_cause(self) -> str | None:
-        """For a tensor that is not finite: the first mistake that gives NaN wherever it is not."""
+        """For a tensor that is not finite: the first mistake that gives NaN there, and at few other places."""
         with self.replay.exactly(), self._skipping_other_blocks():
             for mistake in MISTAKES:
                 scope = self._suspects_for(mistake)
@@ -152,7 +162,9 @@ class Diagnosis:
         found = None if output is None else overlap(self.key, self.replay.tensors[self.key], output.shape)
         if output is None or found is None:
             return False
-        return bool(output[found.region].cpu()[~found.values.isfinite()].isnan().all())
+        ours = output[found.region].cpu().isnan()
+        theirs = ~found.values.isfinite()
+        return bool(ours[theirs].all() and ours.sum() <= NAN_SLACK * theirs.sum())
 
     def _unchecked_paths(self) -> list[str]:
         """All that ran in the failing pass since the candidate's last tensor from before the failing block or head."""
@@ -176,10 +188,10 @@ class Diagnosis:
     def _head_of(self, path: str) -> str:
         return next((head for head in self.run.heads if _lies_in(path, head)), "")
 
-    def _trials(self, grouping: Grouping, tried: Sequence[Grouping]) -> Iterator[Trial]:
+    def _trials(self, mistakes: Sequence[Mistake], grouping: Grouping, tried: Sequence[Grouping]) -> Iterator[Trial]:
         """Each mistake with each of its values, in each scope that the groupings already `tried` did not give."""
         is_step = STEPS.number(self.prefix) is not None
-        for mistake in MISTAKES:
+        for mistake in mistakes:
             if mistake.overflows or (mistake.in_steps and not is_step):
                 continue
             paths = self._suspects_for(mistake)
@@ -202,13 +214,19 @@ class Diagnosis:
         position = self.failure.get("from_position")
         return [position] if position else []
 
-    def _search(self, trials: Iterator[Trial], by_layout: list[Explanation]) -> str | None:
+    def _search(self, trials: Sequence[Trial], by_layout: list[Explanation]) -> str | None:
+        with self._skipping_other_blocks():
+            return self._best_of(trials, by_layout)
+
+    def _best_of(self, trials: Sequence[Trial], by_layout: list[Explanation]) -> str | None:
         """Tries the listed values first. Only if none of them explains the failure are other values fitted."""
         explanations = []
         starts: dict[Trial, Outcome] = {}  # the best value so far, for each fitted mistake in each place
-        for trial in trials:
+        for trial in progress("Searching for the cause", "mistakes", trials):
             outcome = self._try(trial)
             explanations.append(self._explain(outcome))
+            if is_conclusive(outcome.error, self.failure):
+                return best_cause(explanations, self.failure)
             place = trial._replace(value=None)
             least_error = starts[place].error if place in starts else math.inf
             if trial.mistake.fitted and self.can_fit and outcome.error < least_error:
@@ -222,7 +240,7 @@ class Diagnosis:
         trial = outcome.trial
         cause = trial.mistake.cause.format(trial.value)
         place = self._place_of(trial.scope)
-        if place and not self.path.startswith(place) and place not in self.run.heads:
+        if place and not self.path.startswith(place) and place not in self.run.heads and place not in cause:
             cause += f" in {place}"
         if trial.only_pass:
             cause += ", in the cached steps"
@@ -272,10 +290,14 @@ class Diagnosis:
 
         def stop(key: str, output: Tensor, forced: Tensor) -> None:
             nonlocal reached
+            if self.recording:
+                self.recording.follow_trial(key, forced)
             if key == self.key:
                 reached = output
                 raise _Reached
 
+        if self.recording:
+            self.recording.start_trial()
         with planted(self.run, trial.mistake, trial.scope, trial.value, trial.only_pass), suppress(_Reached):
             self.replay.trace(stop)
         return reached
@@ -308,6 +330,9 @@ class Diagnosis:
             return torch.cat((output, added_frames), 1)
 
         with ExitStack() as stack:
+            logits_path = self.run.logits_path
+            if self.path != logits_path and has_trait(logits_path, Trait.LOGITS):  # Nothing reads the logits.
+                stack.enter_context(overriding(self.modules[logits_path], "forward", lambda x: x))
             for path in self.run.blocks.keys() - self.suspected_blocks:
                 stack.enter_context(overriding(self.modules[path], "forward", partial(recorded, path)))
             yield

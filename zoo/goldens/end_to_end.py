@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .explanations import Explanation
 from .key_traits import Trait, has_trait
-from .measures import WHOLE, Line, Overlap, by_position, overlap, verdict
+from .logits import as_logits
+from .measures import WHOLE, Line, Overlap, by_position, error_of, overlap, verdict
 from .routing import (
     Flip,
     Route,
@@ -72,6 +74,19 @@ class EndToEnd:
             if split_key(key)[0] == prefix and self.golden.route(key).near_ties(self._tie_limit(key))[reaching].any()
         ]
 
+    def twins(self, key: str) -> list[Explanation]:
+        """How near each other tensor of the golden is to the port's."""
+        given = self.tensors[key]
+        others = [other for other in self.golden.about.order if other != key and not is_choices(other)]
+        return [
+            Explanation(
+                f"another tensor in its place: it equals {other}",
+                error_of(other, given.reshape(self.golden.stored[other].shape), self.golden[other]),
+            )
+            for other in others
+            if self.golden.stored[other].numel == given.numel()
+        ]
+
     def _verdict(self, key: str, tokens: int) -> Line | None:
         """None if a flip has reached all of the tensor. A wrong shape or a NaN fails it even so."""
         given = self.tensors[key]
@@ -81,7 +96,8 @@ class EndToEnd:
         if is_choices(key):
             line = choices_verdict(key, given, self.golden.route(key), self._tie_limit(key), before)
         else:
-            line = verdict(key, self._aligned(key), self.golden[key], self.limit(key, given.dtype), before)
+            limit = self.limit(key, given.dtype)
+            line = verdict(key, self.aligned(key), self.golden[key], limit, before, self.golden.about.is_capped)
         return None if is_reached and "fault" not in line else line
 
     def _token_rows(self, key: str, tokens: int) -> range:
@@ -92,9 +108,9 @@ class EndToEnd:
             return range(0)
         return range(tokens)[found.region]
 
-    def _aligned(self, key: str) -> Tensor:
+    def aligned(self, key: str) -> Tensor:
         if not has_trait(key, Trait.IN_CHOSEN_ORDER):
-            return self.tensors[key]
+            return as_logits(key, self.tensors[key], self.golden[key])
         router = choices_key(key)
         order = None
         if router in self._followed and router in self.tensors:

@@ -4,10 +4,11 @@ import hashlib
 import math
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -30,13 +31,16 @@ from ..records import read_document
 from ..speech.audio import Audio
 from ..terminal import inert_line
 from ..text.language import Chat, Prompt
-from .arithmetic import ARITHMETICS, FLOAT32, Arithmetic, computing, ggml_product
+from .arithmetic import ARITHMETICS, FLOAT32, FLOAT64, Arithmetic
+from .arrays import ArrayLike, read_array
+from .computing import computing
+from .ggml_products import ggml_product
 from .golden_metadata import GOLDEN_DTYPES
 from .inputs import DEFAULT_STEPS, Given
-from .measures import error_of
+from .measures import error_of, float16_share
 from .routing import is_choices, logits_key
 from .runs import Run, plain_module, split_key
-from .stored_golden import FLOATS_ONLY_GOLDEN, GOLDEN, reference_model
+from .stored_golden import GOLDEN, Golden, read_golden, reference_model
 from .tasks import RUNS
 
 LARGE = 500 * 10**6  # bytes
@@ -54,6 +58,13 @@ class GoldenLoadOptions(TypedDict, total=False):
     base: Source | BaseName | None
     context: int | None
     task: str | None
+
+
+class _Noise(NamedTuple):
+    """An error for each of a golden's tensors, by either measure. It is None where the arithmetic overflows."""
+
+    plain: list[float | None]
+    capped: list[float | None]
 
 
 def golden(
@@ -75,12 +86,16 @@ def golden(
     instruction: str | None = None,
     prompt_name: str | None = None,
     dimensions: int | None = None,
+    step_ids: Sequence[int] | None = None,
+    encoder_states: ArrayLike | Source | None = None,
+    encoder: bool = True,
     **load_options: Unpack[GoldenLoadOptions],
 ) -> Path:
     """Writes every module's output, or those that match `patterns`, for one input.
 
     That is a `prompt` for a language model, an embedder or a classifier, a `query` and a `document` for a reranker,
-    a `request` for a decision model, and `audio` for a speech model.
+    a `request` for a decision model, and `audio` for a speech model, or `encoder_states` for its decoder alone.
+    The cached steps are fed the model's own greedy tokens, or `step_ids`.
     """
     path = user_path(output)
     GOLDEN.require_replaceable(path)
@@ -104,31 +119,55 @@ def golden(
         instruction=instruction,
         prompt_name=prompt_name,
         dimensions=dimensions,
+        step_ids=step_ids,
+        encoder_states=None if encoder_states is None else read_array(encoder_states, "encoder_states"),
     )
-    opened = reference_model(model, **load_options)
+    opened = reference_model(model, encoder, **load_options)
     loaded = RUNS[opened.task].model_for(opened, given)
     run_class = RUNS[loaded.task]
     run_class.check_given(loaded, given)
     run = run_class.start(loaded, given)
+    return _write(run, path, dtype, patterns, may_be_edited=opened is model)
 
+
+def denser_golden(golden: Golden, model: AnyModel, keys: Collection[str], path: Path) -> Golden | None:
+    """The same golden with those of the `keys` too that its model has, if there are any. It is written to `path`."""
+    run = golden.run(model)
+    further = {module for _, module in map(split_key, keys)} & run.keyed_modules().keys()
+    if not further:
+        return None
+    patterns = [*further, *{module for _, module in map(split_key, golden.about.order)}]
+    return read_golden(_write(run, path, torch.float32, patterns, may_be_edited=False))
+
+
+def _write(run: Run, path: Path, dtype: torch.dtype, patterns: Patterns | None, may_be_edited: bool) -> Path:
     tensors = _record(run, dtype, patterns)
     size = sum(tensor.nbytes for tensor in tensors.values())
     if size > LARGE:
-        warnings.warn(f"{path} will take {human_size(size)}; patterns (--only) select fewer tensors", stacklevel=2)
+        warnings.warn(f"{path} will take {human_size(size)}; patterns (--only) select fewer tensors", stacklevel=3)
     pooled = run.pooled
     noise = {name: _noise(run, tensors, pooled, dtype, arithmetic) for name, arithmetic in ARITHMETICS.items()}
     about = {
-        "task": loaded.task,
-        "model": _describe(loaded, may_be_edited=opened is model),
+        "task": run.model.task,
+        "model": _describe(run.model, may_be_edited),
         "dtype": dtype_name(dtype),
         "inputs": run.inputs.as_json(),
         "order": list(tensors),
-        "noise": noise,
+        "noise": {name: errors.plain for name, errors in noise.items()},
+        "capped_noise": {name: errors.capped for name, errors in noise.items()},
+        "float16_shares": [_two_digits(float16_share(values)) for values in tensors.values()],
         "versions": {package: version(package) for package in PACKAGES},
     }
-    versioned = GOLDEN if any(map(is_choices, tensors)) else FLOATS_ONLY_GOLDEN
-    versioned.write(path, tensors | run.inputs.tensors(), about)
+    replace(GOLDEN, version=_version(run, tensors)).write(path, tensors | run.inputs.tensors(), about)
     return path
+
+
+def _version(run: Run, keys: Collection[str]) -> int:
+    """The lowest that holds this golden, so that older readers open what they can."""
+    decoding = run.inputs.decoding
+    if run.inputs.lacks_encoder or (decoding and decoding.step_ids):
+        return 3
+    return 2 if any(map(is_choices, keys)) else 1
 
 
 def _wanted_paths(run: Run, patterns: Patterns | None) -> set[str]:
@@ -160,7 +199,7 @@ def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str
             stored = torch.int32 if is_choices(key) else output.dtype
             tensors[key] = output.to("cpu", stored, memory_format=torch.contiguous_format, copy=True)
 
-    with computing(run.root, dtype):
+    with computing(run.root, FLOAT64 if dtype == torch.float64 else FLOAT32):
         run.trace(keep, wanted)
     require(tensors, "none of the selected modules gives a tensor")
     return tensors
@@ -168,27 +207,34 @@ def _record(run: Run, dtype: torch.dtype, patterns: Patterns | None) -> dict[str
 
 def _noise(
     run: Run, tensors: dict[str, Tensor], pooled: Tensor | None, recorded: torch.dtype, arithmetic: Arithmetic
-) -> list[float | None]:
+) -> _Noise:
     """How far each tensor moves, end to end, in an arithmetic. It sets the limits where the model cannot be had."""
-    errors: dict[str, float] = {}
+    plain = dict.fromkeys(tensors, 0.0)
+    capped = dict.fromkeys(tensors, 0.0)
 
     def measure(key: str, output: Tensor) -> Tensor | None:
         if is_choices(key):
-            errors[key] = 0.0
             return tensors[key].to(output)  # A flip is no rounding, so each token keeps its experts.
         if key in tensors:
-            errors[key] = error_of(key, output, tensors[key])
+            plain[key] = error_of(key, output, tensors[key], capped=False)
+            capped[key] = error_of(key, output, tensors[key])
         return None
 
     # A float32 golden would not differ from itself, so its own rounding is measured against float64.
     is_recorded_one = arithmetic is FLOAT32 and recorded == torch.float32
-    dtype = torch.float64 if is_recorded_one else arithmetic.dtype
     product = ggml_product(run.model.stored) if arithmetic.ggml else None
-    with computing(run.root, dtype, product, arithmetic.half_attention):
+    with computing(run.root, FLOAT64 if is_recorded_one else arithmetic, product):
         run.trace(measure, tensors)
     expected = run.expected_noise(pooled, arithmetic.dtype, given=())
-    noise = [max(errors[key], expected.get(key, 0.0)) for key in tensors]
-    return [float(f"{error:.2g}") if math.isfinite(error) else None for error in noise]
+
+    def listed(errors: dict[str, float]) -> list[float | None]:
+        return [_two_digits(max(error, expected.get(key, 0.0))) for key, error in errors.items()]
+
+    return _Noise(listed(plain), listed(capped))
+
+
+def _two_digits(figure: float) -> float | None:
+    return float(f"{figure:.2g}") if math.isfinite(figure) else None
 
 
 def _describe(model: AnyModel, may_be_edited: bool) -> dict[str, object]:
@@ -199,12 +245,12 @@ def _describe(model: AnyModel, may_be_edited: bool) -> dict[str, object]:
     edited = _edits_since_loading(model) if may_be_edited and not changed else []
     if changed:
         names = inert_line(", ".join(changed))
-        warnings.warn(f"{names} changed after the model was loaded, so the golden records no hash of it", stacklevel=3)
+        warnings.warn(f"{names} changed after the model was loaded, so the golden records no hash of it", stacklevel=4)
     if edited:
         digests = dict.fromkeys(digests)
         cause = f"{model.name} was edited in memory, so the golden records no hash of its files"
         listed = f"The edits ({len(edited)}): {'; '.join(edited[:EDITS_LISTED])}"
-        warnings.warn(inert_line(f"{cause}; to replay it, give compare this very model. {listed}"), stacklevel=3)
+        warnings.warn(inert_line(f"{cause}; to replay it, give compare this very model. {listed}"), stacklevel=4)
     described: dict[str, object] = {
         "source": model.source,
         "architecture": model.config.model_type,

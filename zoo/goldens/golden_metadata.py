@@ -11,7 +11,7 @@ from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import KINDS, dtype_name
 from refzoo.ops.errors import require
 
-from .arithmetic import ARITHMETICS
+from .arithmetic import ARITHMETICS, INT8
 from .inputs import Inputs, Pass, is_figure
 from .key_traits import Trait, has_trait
 from .routing import is_choices, logits_key
@@ -29,6 +29,7 @@ class RecordedModel:
     revision: str | None  # the commit of a model from the hub
     base: BaseName | None  # where the model is an adapter
     context: int | None  # where one was chosen at the load
+    is_gguf: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class GoldenMetadata:
     inputs: Inputs
     order: list[str]
     noise: dict[str, dict[str, float | None]]  # by arithmetic and key; None where that arithmetic overflows
+    is_capped: bool  # whether the noise was measured with outliers scaled down, which early goldens' was not
 
     @property
     def run_class(self) -> type[Run]:
@@ -52,8 +54,11 @@ def parse_metadata(about: Settings, stored: Mapping[str, Stored]) -> GoldenMetad
     _refuse_other_tasks_tensors(task, stored)
     inputs = RUNS[task].read_inputs(about.section("inputs"), stored)
     _check_passes(order, stored, inputs.passes())
-    noise = {name: _noise(about.section("noise"), name, order) for name in ARITHMETICS}
-    return GoldenMetadata(task, _model(about.section("model")), inputs, order, noise)
+    noise = _all_noise(about.section("noise"), order)
+    is_capped = "capped_noise" in about
+    if is_capped:
+        noise = _all_noise(about.section("capped_noise"), order)
+    return GoldenMetadata(task, _model(about.section("model")), inputs, order, noise, is_capped)
 
 
 def _refuse_other_tasks_tensors(task: str, stored: Mapping[str, Stored]) -> None:
@@ -71,7 +76,8 @@ def _model(model: Settings) -> RecordedModel:
         raise model.wrong("architecture", "an architecture's name")
     base = _base(model.section("base")) if "base" in model else None
     context = model.size("context") if "context" in model else None
-    return RecordedModel(source, architecture, _revision(model), base, context)
+    is_gguf = any(name.lower().endswith(".gguf") for name in model.section("files").values)
+    return RecordedModel(source, architecture, _revision(model), base, context, is_gguf)
 
 
 def _base(base: Settings) -> BaseName:
@@ -110,6 +116,11 @@ def _order(about: Settings, stored: Mapping[str, Stored]) -> list[str]:
             len(choices) == len(logits) == 2 and choices[0] == logits[0], f"{key!r} does not fit its router's logits"
         )
     return order
+
+
+def _all_noise(noise: Settings, order: list[str]) -> dict[str, dict[str, float | None]]:
+    """Early goldens have none for int8."""
+    return {name: _noise(noise, name, order) for name in ARITHMETICS if name in noise or name != INT8.name}
 
 
 def _noise(noise: Settings, arithmetic: str, order: list[str]) -> dict[str, float | None]:

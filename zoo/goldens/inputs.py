@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.settings import Settings
@@ -16,6 +17,11 @@ ID_LIMIT = 2**31  # Ports hold a token's id in a signed 32-bit number.
 FIGURE_LIMIT = 1e300
 DEFAULT_STEPS = 4
 IDS_KEY = "input_ids"  # under which a port may give the tokens that it ran
+STORED_IDS = "input.prompt_ids"
+STORED_TOKENS = "input.token_ids"
+PROMPT_KEYS = (IDS_KEY, "prompt_ids", STORED_IDS)  # all that are taken for those tokens
+MASK_KEY = "attention_mask"  # 1 on the real tokens of a padded prompt
+TOKEN_KEYS = ("token_ids", STORED_TOKENS)  # the tokens that a port went on with
 
 
 class PassNames(NamedTuple):
@@ -65,14 +71,16 @@ class Given:
     instruction: str | None = None
     prompt_name: str | None = None
     dimensions: int | None = None
+    step_ids: Sequence[int] | None = None
+    encoder_states: Tensor | None = None
 
     def arguments(self) -> list[str]:
         """The names of the inputs that were given."""
-        return self._given("prompt", "request", "audio", "query", "document")
+        return self._given("prompt", "request", "audio", "encoder_states", "query", "document")
 
     def options(self) -> list[str]:
         """The names of those options that were given which only some tasks have."""
-        return self._given("instruction", "prompt_name", "dimensions")
+        return self._given("instruction", "prompt_name", "dimensions", "step_ids")
 
     def _given(self, *names: str) -> list[str]:
         return [name for name in names if vars(self)[name] is not None]
@@ -87,6 +95,10 @@ class Decoding:
     token_ids: list[int]
     runners_up: list[int]
     leads: list[float]
+    step_ids: list[int] | None = None  # where the steps are fed these, and not the model's own choices
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
 
     def passes(self) -> dict[str, Pass]:
         passes = {"": Pass(self.prompt_ids)}
@@ -107,9 +119,27 @@ class Inputs(ABC):
     def as_json(self) -> dict[str, Any]:
         """The `inputs` of a golden's JSON."""
 
+    def start_of(self, key: str) -> int:
+        """The position of the first token in a key's pass."""
+        step = STEPS.number(key)
+        return 0 if step is None or self.decoding is None else len(self.decoding.prompt_ids) + step
+
     def tensors(self) -> dict[str, Tensor]:
-        """The inputs that a golden stores as tensors."""
-        return {}
+        """The inputs that a golden stores as tensors, so that a port can read them without parsing the JSON."""
+        tensors = {}
+        for prefix, one in self.passes().items():
+            if not one.start:
+                tensors[prefix + STORED_IDS] = torch.tensor(one.ids, dtype=torch.int32)
+            if one.option_rows:
+                tensors[f"{prefix}input.option_rows"] = torch.tensor(one.option_rows, dtype=torch.int32)
+        if self.decoding:
+            tensors[STORED_TOKENS] = torch.tensor(self.decoding.token_ids, dtype=torch.int32)
+        return tensors
+
+    @property
+    def lacks_encoder(self) -> bool:
+        """Whether a decoder is given the states that its encoder would make."""
+        return False
 
     def text_to_tokenize(self) -> TextToTokenize | None:
         """What a port's own tokenizer should make the first pass's ids of, where that is checked."""

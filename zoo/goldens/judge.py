@@ -1,37 +1,39 @@
-"""Judges a port's tensors, by replay or end to end, and finds the cause of the first wrong one."""
+"""Judges a port's tensors, by replay or end to end."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from refzoo.ops.errors import RefzooError
+
 from ..model import AnyModel
-from .arithmetic import BFLOAT16, Arithmetic, unrounded_modules
+from .arithmetic import BFLOAT16, Arithmetic
 from .candidates import Candidate
-from .diagnosis import FIT, NO_FIT, Diagnosis, best_cause, layout_causes
+from .causes import Causes, cause_without_model
+from .computing import unrounded_modules
 from .end_to_end import EndToEnd
-from .further_blocks import further_block_cause
 from .hidden_flips import hidden_flips
 from .inputs import STEPS
+from .key_traits import Trait, has_trait
+from .logits import log_probability_noise
 from .measures import Line, first_wrong, limit_of
-from .other_tokens import other_tokens_cause
 from .replay import Replay
 from .report import some_names
-from .routing import Flip, Route, following, is_choices, logits_key, other_count_cause, ports_choices
-from .runs import Run, split_key
+from .routing import Flip
+from .runs import Run
 from .stored_golden import Golden
-from .unloaded_head import unloaded_head_cause
-
-# Near 1 a probability has a tiny limit, which the number that a mistake gives in its place cannot meet.
-LEAST_SHORT_LIMIT = 1e-8
 
 
 class Finding(NamedTuple):
     lines: list[Line]
     cause: str | None = None
+    search: Callable[[], str] | None = None  # It finds the cause, where that takes time.
+    extent: str = ""  # where the comparison had to end early: up to what it went
 
 
 class _Turn(NamedTuple):
@@ -48,6 +50,8 @@ class Judge:
     tensors: dict[str, Tensor]  # those of the port that the golden has too
     arithmetic: Arithmetic
     notes: list[str]  # The judge adds to them.
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    earlier_ids: list[int] = field(default_factory=list)  # the tokens that the port ran before, for another request
     turns: dict[int, int] = field(default_factory=dict)  # the port's own token, at each step where it is followed
     flips: list[Flip] = field(default_factory=list)
 
@@ -69,65 +73,14 @@ class Judge:
         self.flips = replay.excused_flips(lines)
         if failure is None:
             return Finding(lines)
+        return Finding(lines, search=partial(self._cause, replay, lines))
+
+    def _cause(self, replay: Replay, lines: list[Line]) -> str:
         with self.port.differences(replay.run):
-            cause = self._cause(replay, failure, lines)
-        if not cause.startswith(FIT) and "fault" not in failure:
-            self._note_ties(_hidden_ties_before(replay, failure), "a flip that the replay did not find")
-        return Finding(lines, cause)
-
-    def _cause(self, replay: Replay, failure: Line, lines: list[Line]) -> str:
-        if failure["name"] in replay.run.short_paths:
-            failure = failure.copy()
-            failure["limit"] = max(failure["limit"], LEAST_SHORT_LIMIT)
-        cause = None if is_choices(failure["name"]) else other_tokens_cause(replay, failure)
-        return cause or self._cause_in_modules(replay, failure, lines)
-
-    def _cause_in_modules(self, replay: Replay, failure: Line, lines: list[Line]) -> str:
-        if failure["error"] is None:
-            return self._misshapen(failure)
-        if is_choices(failure["name"]):
-            return self._cause_before_router(replay, failure, lines) or self._other_experts(
-                failure, replay.exact_routes[failure["name"]]
-            )
-        if "fault" in failure:
-            return Diagnosis(replay, failure).overflow_cause() or _not_diagnosed(failure)
-        cause = further_block_cause(replay, failure, self.port.tensors) or Diagnosis(replay, failure).cause()
-        return cause if cause.startswith(FIT) else unloaded_head_cause(replay, failure) or cause
-
-    def _misshapen(self, failure: Line) -> str:
-        key = failure["name"]
-        shape = torch.Size(self.golden.stored[key].shape)
-        return other_count_cause(key, self.tensors[key], shape) or _not_diagnosed(failure)
-
-    def _cause_before_router(self, replay: Replay, failure: Line, lines: list[Line]) -> str | None:
-        """Many mistakes give the same few choices, so the cause is sought in the next wrong tensor."""
-        key = failure["name"]
-        later = first_wrong(line for line in lines if not is_choices(line["name"]))
-        if logits_key(key) in self.tensors or later is None or "fault" in later:
-            return None
-        if split_key(later["name"])[0] != split_key(key)[0]:
-            return None
-        cause = Diagnosis(replay, later).cause()
-        return cause if cause.startswith(FIT) else None
-
-    def _other_experts(self, failure: Line, ours: Route) -> str:
-        key, position = failure["name"], failure["position"]
-        theirs = following(ours, ports_choices(key, self.tensors[key], ours)).chosen[position]
-        best = ours.logits[position].topk(len(theirs)).indices
-        cause = f"At position {position} the port chose the experts {sorted(theirs.tolist())}"
-        cause += f" in place of {sorted(best.tolist())}, and a gap of {failure['max_abs']:.2g} is no near tie"
-        advice = "check its top-k" if logits_key(key) in self.tensors else f"save {logits_key(key)} too"
-        return f"{cause}; {advice}."
-
-    def _note_ties(self, routers: list[str], flip: str) -> None:
-        if routers:
-            title = (
-                f"the failure may be {flip}; to tell, save the choices of these routers, which have a near tie there"
-            )
-            self.notes.append(some_names(title, routers))
+            return Causes(replay, lines, self.port.tensors, self.earlier_ids, self.notes).of_first_failure()
 
     def end_to_end(self) -> Finding:
-        judged = EndToEnd(self.golden, self.tensors, self._end_to_end_limit)
+        judged = EndToEnd(self.golden, self.tensors, self.end_to_end_limit)
         lines = judged.lines()
         self.flips = judged.flips
         if self.flips:
@@ -139,24 +92,15 @@ class Judge:
             flip = f"{self.flips[0]['name']} at position {self.flips[0]['position']}"
             return Finding([], f"The port's last tensor lies behind a routing flip, in {flip}; give --model.")
         if failure is None:
-            return Finding(lines)
-        key = failure["name"]
+            return Finding(lines, extent="a routing flip" if self.flips else "")
         turn = self._turn_before(failure)
         is_sound = not any("fault" in line for line in lines)
         if turn and is_sound and self._logits_before(turn.step) in self.tensors:
             note = f"the port chose another token before step {turn.step}, after a near tie"
             self.notes.append(f"{note}, so the comparison ends there")
             earlier = lines[: lines.index(failure)]
-            return Finding([line for line in earlier if _step_of(line) != turn.step])
-        if "fault" in failure:
-            return Finding(lines, self._misshapen(failure))
-        self._note_ties(judged.hidden_ties(failure), "a routing flip, which cannot be followed without the model")
-        if is_choices(key):
-            return Finding(lines, self._other_experts(failure, self.golden.route(key)))
-        can_fit = key not in self.golden.about.run_class.short_paths
-        cause = best_cause(layout_causes(key, self.tensors[key], self.golden[key], None), failure) if can_fit else None
-        advice = "give the model, so that the step can be replayed"
-        return Finding(lines, cause or f"{NO_FIT} from the values alone; {advice}.")
+            return Finding([line for line in earlier if _step_of(line) != turn.step], extent="a near tie")
+        return Finding(lines, search=partial(cause_without_model, judged, failure, self.notes))
 
     def _note_unrounded(self, run: Run) -> None:
         unrounded = unrounded_modules(run.root, run.model.stored, run.only_add_matrices)
@@ -169,7 +113,7 @@ class Judge:
         if decoding is not None:
             fed = [turns.get(step, token) for step, token in enumerate(decoding.token_ids)]
             decoding = replace(decoding, token_ids=fed)
-        replay = Replay(self.golden.run(model, decoding), self.tensors, self.arithmetic)
+        replay = Replay(self.golden.run(model, decoding), self.tensors, self.arithmetic, self.tolerances)
         with self.port.differences(replay.run):
             lines = replay.judge()
             if first_wrong(lines) and (guesses := hidden_flips(replay, lines)):
@@ -181,12 +125,14 @@ class Judge:
         """The port's likely choice, where the failing step follows a near tie and that choice is not yet followed."""
         step = _step_of(failure)
         decoding = self.golden.about.inputs.decoding
-        if step is None or decoding is None:
+        if step is None or decoding is None or decoding.step_ids:
             return None
         key = self._logits_before(step)
         if key in self.tensors:
             # These logits passed, so whatever they prefer is within rounding of the best.
             vocabulary = self.golden.stored[key].shape[-1]
+            if self.tensors[key].ndim > 1:
+                vocabulary = min(vocabulary, self.tensors[key].shape[-1])
             choice = int(self.tensors[key].flatten()[-vocabulary:].argmax())
         elif key in self.golden.stored and decoding.leads[step] <= self._rounding_reach(key):
             choice = decoding.runners_up[step]
@@ -201,37 +147,34 @@ class Judge:
     def _rounding_reach(self, key: str) -> float:
         """How far rounding can move two of the last position's logits towards each other."""
         mean_square = float(self.golden[key][-1].square().mean())
-        return 2 * math.sqrt(self._end_to_end_limit(key, torch.float32) * mean_square)
+        return 2 * math.sqrt(self.end_to_end_limit(key, torch.float32) * mean_square)
 
-    def _end_to_end_limit(self, key: str, stored: torch.dtype) -> float:
+    def end_to_end_limit(self, key: str, stored: torch.dtype = torch.float32) -> float:
+        if key in self.tolerances:
+            return self.tolerances[key]
+        if key not in self.golden.stored:
+            key = self.golden.about.order[-1]  # It is the nearest to the logits.
+        names = [self.arithmetic.name]
+        if self.arithmetic.cache:
+            names.append(self.arithmetic.cache.no_coarser_than or "")
+        noise = max(self._recorded_noise(name, key) for name in names)
+        if key in self.tensors and has_trait(key, Trait.LOGITS):
+            noise = max(noise, log_probability_noise(key, self.tensors[key], self.golden[key], self.arithmetic))
+        width = math.prod(self.golden.stored[key].shape[-1:])
+        return limit_of(noise, self.arithmetic, stored, width)
+
+    def _recorded_noise(self, arithmetic: str, key: str) -> float:
         noise = self.golden.about.noise
-        measured = noise[self.arithmetic.name].get(key)
+        if arithmetic not in noise:
+            advice = "compare tensors with the model at hand, or state a tolerance"
+            raise RefzooError(f"{self.golden.path}: it records no noise for {self.arithmetic}; {advice}")
+        measured = noise[arithmetic].get(key)
         if measured is None:
             # Where the reference overflows float16 and the port does not, bfloat16's noise is an upper bound.
             measured = noise[BFLOAT16.name].get(key)
-        width = math.prod(self.golden.stored[key].shape[-1:])
-        return limit_of(measured or 0.0, self.arithmetic, stored, width)
-
-
-def _hidden_ties_before(replay: Replay, failure: Line) -> list[str]:
-    """The routers since the port's last block output that have a near tie at the first wrong token."""
-    prefix, _ = split_key(failure["name"])
-    ties = replay.hidden_ties(replay.exact_routes)
-    position = failure.get("from_position") or 0
-    routers: list[str] = []
-    for key in replay.order[: replay.order.index(failure["name"])]:
-        own_prefix, path = split_key(key)
-        if key in replay.tensors and path in replay.run.blocks:
-            routers.clear()
-        elif own_prefix == prefix and key in ties and ties[key][position : position + 1].any():
-            routers.append(key)
-    return routers
+        return measured or 0.0
 
 
 def _step_of(line: Line) -> int | None:
     """The number of the cached step that the tensor is of."""
     return STEPS.number(line["name"])
-
-
-def _not_diagnosed(failure: Line) -> str:
-    return f"No mistake was tried, since {failure['fault']}."

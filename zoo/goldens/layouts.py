@@ -1,20 +1,26 @@
 """The mistakes that show in a tensor's values alone: the right numbers in another order, or scaled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import permutations
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .explanations import Explanation
 from .key_traits import Trait, has_trait
+from .measures import Line, error_of, has_positions_first, overlap
 
 # With fewer than these, a fitted cause would match anything.
 LEAST_POSITIONS = 3
 LEAST_FRAMES = 4
 LEAST_VALUES = 31
+SPANS_SHOWN = 3
 LONGEST_WINDOW = 7  # No model's convolution reaches further back.
 PLAINLY_WORSE = 100  # as a factor on a squared error
+# Any n values of one distribution agree to about 1 / n once they are sorted, so the limit must be far below that.
+BELOW_CHANCE = 1e-3
+OUT_OF_ORDER = 1e-3  # A smaller error is not that of values in other places.
 
 
 class Guess(NamedTuple):
@@ -22,22 +28,78 @@ class Guess(NamedTuple):
     values: Tensor  # what that mistake would make of the right values
 
 
-def rearrangements(key: str, given: Tensor, exact: Tensor, head_dim: int | None) -> Iterator[Guess]:
-    """The likelier causes come first. Both tensors have one shape, and are float64."""
-    is_norm = has_trait(key, Trait.NORM)
-    yield from _other_layouts(exact, head_dim)
-    yield Guess("log-probabilities, in place of logits", exact.log_softmax(-1))
-    yield _scaled(given, exact, is_norm)
-    if has_trait(key, Trait.READS_A_WINDOW):
-        yield from _stale_windows(given, exact)
-    if has_trait(key, Trait.BATCH_NORM) and exact.shape[1] >= LEAST_FRAMES:
-        yield _other_statistics(given, exact)
-    elif exact.ndim > 1 and len(exact) >= LEAST_POSITIONS and not has_trait(key, Trait.NO_POSITIONS):
-        if is_norm:
-            yield _other_weight(given, exact)
-        yield Guess("a lost or wrong bias: the same offset at every position", exact + (given - exact).mean(0))
-    if exact.numel() >= LEAST_VALUES:
-        yield _shuffled(given, exact)
+class Layouts:
+    """The explanations of a failure that need no model. The shape of `given` must fit."""
+
+    def __init__(self, failure: Line, given: Tensor, exact: Tensor) -> None:
+        self.failure = failure
+        self.key = failure["name"]
+        found = overlap(self.key, given, exact.shape)
+        assert found is not None
+        self.given = found.values.double()
+        self.exact = exact[found.region].to("cpu", torch.float64)
+
+    def definite(self, head_dim: int | None) -> list[Explanation]:
+        """Those that name one mistake, the likelier first."""
+        given, exact = self.given, self.exact
+        guesses = [
+            *_other_layouts(exact, head_dim),
+            Guess("log-probabilities, in place of logits", exact.log_softmax(-1)),
+            _scaled(given, exact, has_trait(self.key, Trait.NORM)),
+        ]
+        if has_trait(self.key, Trait.READS_A_WINDOW):
+            guesses += _stale_windows(given, exact)
+        if has_trait(self.key, Trait.BATCH_NORM) and exact.shape[1] >= LEAST_FRAMES:
+            guesses.append(_other_statistics(given, exact))
+        return self._explained(guesses)
+
+    def general(self, start: int) -> list[Explanation]:
+        """Those that many mistakes would fit. `start` is the position of the first row."""
+        given, exact = self.given, self.exact
+        guesses: list[Guess] = []
+        if has_positions_first(self.key, exact.shape):
+            guesses += _unwritten(given.flatten(1), exact, start)
+        if has_positions_first(self.key, exact.shape) and len(exact) >= LEAST_POSITIONS:
+            guesses += _moved_rows(given, exact)
+            if has_trait(self.key, Trait.NORM):
+                guesses.append(_other_weight(given, exact))
+            offset = (given - exact).mean(0)
+            guesses.append(Guess("a lost or wrong bias: the same offset at every position", exact + offset))
+        beats_chance = self.failure["limit"] * exact.numel() < BELOW_CHANCE
+        if exact.numel() >= LEAST_VALUES and beats_chance and (self.failure["error"] or 0) > OUT_OF_ORDER:
+            guesses.append(_shuffled(given, exact))
+        return self._explained(guesses)
+
+    def _explained(self, guesses: Iterable[Guess]) -> list[Explanation]:
+        return [Explanation(guess.cause, error_of(self.key, self.given, guess.values)) for guess in guesses]
+
+
+def _unwritten(given: Tensor, exact: Tensor, start: int) -> Iterator[Guess]:
+    """`given` is [positions, channels]."""
+    is_zero = given == 0
+    rows, channels = is_zero.all(1), is_zero.all(0)
+    if rows.all():
+        yield Guess("a tensor that was never written: it is all zeros", exact * 0)
+    elif rows.any():
+        cause = f"rows of zeros that were never written, at position {spans(rows, start)}"
+        yield Guess(cause, (exact.flatten(1) * ~rows[:, None]).view_as(exact))
+    elif channels.any():
+        cause = f"zeros that were never written, in channel {spans(channels)}"
+        yield Guess(cause, (exact.flatten(1) * ~channels).view_as(exact))
+
+
+def spans(chosen: Tensor, start: int = 0) -> str:
+    """The True places of a row, as "3, 8 to 15, …"."""
+    edges = torch.diff(chosen.int(), prepend=torch.zeros(1), append=torch.zeros(1)).nonzero().flatten() + start
+    texts = [str(first) if end == first + 1 else f"{first} to {end - 1}" for first, end in edges.view(-1, 2).tolist()]
+    return ", ".join(texts if len(texts) <= SPANS_SHOWN else [*texts[:SPANS_SHOWN], "…"])
+
+
+def _moved_rows(given: Tensor, exact: Tensor) -> Iterator[Guess]:
+    yield Guess("rows that lie one position late", torch.cat((given[:1], exact[:-1])))
+    yield Guess("rows that lie one position early", torch.cat((exact[1:], given[-1:])))
+    yield Guess("the first position's row at every position", exact[:1].expand_as(exact))
+    yield Guess("the last position's row at every position", exact[-1:].expand_as(exact))
 
 
 def _other_layouts(exact: Tensor, head_dim: int | None) -> Iterator[Guess]:

@@ -12,6 +12,9 @@ from .key_traits import Trait, has_trait
 WHOLE = slice(None)
 LAST_POSITION = slice(-1, None)
 BUT_LAST_POSITION = slice(-1)
+OUTLIER = 8  # times the size of a position's ordinary values
+OUTLIER_SHARE = 32  # Up to one channel in this many may be an outlier.
+LONGEST_SUM = 4096  # Ports split a longer sum into parts.
 
 
 class Line(TypedDict):
@@ -26,6 +29,7 @@ class Line(TypedDict):
     position: NotRequired[int]  # the worst
     channel: NotRequired[int]  # the worst at that position
     from_position: NotRequired[int | None]  # the first that is over the limit
+    float16_share: NotRequired[float]  # the reference's largest value, over float16's
     fault: NotRequired[str]  # what fails it whatever the limit
 
 
@@ -47,33 +51,65 @@ def by_position(key: str, tensor: Tensor) -> Tensor:
     return torch.atleast_2d(tensor).flatten(1).to("cpu", torch.float64)
 
 
-def position_errors(key: str, values: Tensor, reference: Tensor) -> Tensor:
-    """Σ(a − b)² / Σb² at each position, so that neither many good positions nor one huge one can hide a bad one."""
-    values = by_position(key, values)
+def position_errors(key: str, values: Tensor, reference: Tensor, capped: bool = True) -> Tensor:
+    """Σ(a − b)² / Σb² at each position, so that neither many good positions nor one huge one can hide a bad one.
+
+    If `capped`, an outlier and its error are both scaled down, so that a huge channel hides no other.
+    """
     reference = by_position(key, reference)
-    energy = reference.square().sum(1)
+    squares = reference.square()
+    gaps = (by_position(key, values) - reference).square()
+    if capped and not has_trait(key, Trait.PROBABILITIES):
+        weights = _outlier_weights(squares)
+        squares = squares * weights
+        gaps = gaps * weights
+    energy = squares.sum(1)
     # This floor keeps a position of near zeros from counting for much.
     floor = 1.0 if has_trait(key, Trait.ONE_LOGIT) else energy[energy > 0].median().nan_to_num(1.0) / 100
-    return _nan_as_infinity((values - reference).square().sum(1) / (energy + floor))
+    return _nan_as_infinity(gaps.sum(1) / (energy + floor))
+
+
+def _outlier_weights(squares: Tensor) -> Tensor | float:
+    """The factor that brings each squared value down to the cap of its position."""
+    width = squares.shape[1]
+    left_out = width // OUTLIER_SHARE
+    if not left_out:
+        return 1.0
+    largest = squares.topk(left_out, sorted=False).values
+    ordinary = (squares.sum(1, keepdim=True) - largest.sum(1, keepdim=True)) / (width - left_out)
+    cap = OUTLIER**2 * ordinary
+    return torch.where((squares > cap) & (cap > 0), cap / squares, 1.0)
 
 
 def _nan_as_infinity(errors: Tensor) -> Tensor:
     return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
-def error_of(key: str, values: Tensor, reference: Tensor) -> float:
-    return float(position_errors(key, values, reference).max())
+def error_of(key: str, values: Tensor, reference: Tensor, capped: bool = True) -> float:
+    return float(position_errors(key, values, reference, capped).max())
+
+
+def float16_share(values: Tensor) -> float:
+    """At 1 and above, the tensor overflows float16."""
+    return float(values.abs().max()) / torch.finfo(torch.float16).max
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(torch.float32 if dtype == torch.float64 else dtype).eps / 2
 
 
+def one_rounding(arithmetic: Arithmetic, stored: torch.dtype) -> float:
+    """The error of values that are rounded once, as the port computes or as it stores them."""
+    return max(unit_roundoff(arithmetic.dtype), unit_roundoff(stored)) ** 2 / 3
+
+
 def limit_of(noise: float, arithmetic: Arithmetic, stored: torch.dtype, width: int) -> float:
-    """The measured noise, or at least one rounding, with its margin; and what a plain float32 loop loses in a sum."""
-    rounding = max(unit_roundoff(arithmetic.dtype), unit_roundoff(stored)) ** 2 / 3
-    summing = unit_roundoff(torch.float32) ** 2 * width / 8
-    return arithmetic.margin * max(noise, rounding) + summing
+    """The measured noise, or at least one rounding, with its margin; and what a plain float32 loop loses in a sum.
+
+    A sum of squares can round the same way at every term, and its error then scales all of a norm's output.
+    """
+    summing = 4 * min(width, LONGEST_SUM) * unit_roundoff(torch.float32) ** 2
+    return arithmetic.margin * max(noise, one_rounding(arithmetic, stored)) + summing
 
 
 def overlap(key: str, values: Tensor, shape: torch.Size) -> Overlap | None:
@@ -125,7 +161,9 @@ def _frame_axes(key: str) -> tuple[int, ...]:
     return (1,) if has_trait(key, Trait.POSITIONS_SECOND) else (0,)
 
 
-def verdict(key: str, given: Tensor, reference: Tensor, limit: float, before: int | None = None) -> Line:
+def verdict(
+    key: str, given: Tensor, reference: Tensor, limit: float, before: int | None = None, capped: bool = True
+) -> Line:
     """Only the positions `before` that one are judged, if it is given."""
     line = Line(name=key, passed=False, error=None, limit=limit, shape=list(given.shape))
     found = overlap(key, given, reference.shape)
@@ -133,7 +171,7 @@ def verdict(key: str, given: Tensor, reference: Tensor, limit: float, before: in
         line["fault"] = f"the shape is {list(given.shape)}, and the golden's is {list(reference.shape)}"
         return line
     covered = reference[found.region]
-    errors = position_errors(key, found.values, covered)[:before]
+    errors = position_errors(key, found.values, covered, capped)[:before]
     gaps = _nan_as_infinity((by_position(key, found.values) - by_position(key, covered)).abs())[:before]
     first_position = len(reference) - 1 if found.region == LAST_POSITION else 0
     worst = int(errors.argmax())
@@ -143,6 +181,7 @@ def verdict(key: str, given: Tensor, reference: Tensor, limit: float, before: in
     line["position"] = first_position + worst
     line["channel"] = int(gaps[worst].argmax())
     line["from_position"] = first_position + wrong[0] if wrong else None
+    line["float16_share"] = float16_share(reference)
     if given.isfinite().all():
         line["passed"] = not wrong
     else:

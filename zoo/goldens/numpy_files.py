@@ -34,8 +34,13 @@ def read_numpy(path: Path, expected_values: int) -> dict[str, np.ndarray]:
             raise RefzooError(f"not a NumPy file that can be read ({error})") from None
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """JAX's arrays have a type of that name, which NumPy saves as two bytes with no meaning."""
+    return dtype.name in ("bfloat16", "void16") and dtype.fields is None
+
+
 def require_real(dtype: np.dtype) -> None:
-    is_real = dtype.kind in "fiub" and dtype.itemsize <= 8
+    is_real = (dtype.kind in "fiub" and dtype.itemsize <= 8) or is_bfloat16(dtype)
     require(is_real, f"an array of {dtype} is not supported; save it as float32")
 
 

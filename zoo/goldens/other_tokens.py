@@ -1,38 +1,74 @@
 """The mistakes that come before any module: a port that ran other tokens than the golden's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from refzoo.ops.errors import require
 
-from .inputs import IDS_KEY
+from .inputs import IDS_KEY, MASK_KEY, PROMPT_KEYS
 from .measures import Line, error_of, has_positions_first, overlap
 from .replay import Replay
-from .runs import Run
+from .runs import Run, split_key
+from .stored_golden import Golden
 
 TOKENS_SHOWN = 4
+LEAST_PADDING = 2  # One token more is likelier a start or an end token.
 
 
-def port_ids(tensors: Mapping[str, Tensor]) -> list[int] | None:
-    """The ids that the port says it ran."""
-    if IDS_KEY not in tensors:
-        return None
-    values = tensors[IDS_KEY].flatten()
-    are_ids = not values.is_complex() and (values.double() % 1 == 0).all()
-    require(are_ids, f"the candidate's {IDS_KEY} must be whole numbers")
-    return [int(value) for value in values.tolist()]
+def port_ids(tensors: Mapping[str, Tensor], names: Sequence[str], prefix: str = "") -> dict[str, list[int]]:
+    """The ids that the port gives for a pass, under each of those `names` that it has."""
+    found = {}
+    for key in (prefix + name for name in names):
+        # A port that starts from a copy of the golden has the golden's own, in whatever dtype it converted all to.
+        if key not in tensors or (key.startswith(f"{prefix}input.") and tensors[key].is_floating_point()):
+            continue
+        values = tensors[key].flatten()
+        are_ids = not values.is_complex() and (values.double() % 1 == 0).all()
+        require(are_ids, f"the candidate's {key} must be whole numbers")
+        found[key] = [int(value) for value in values.tolist()]
+    return found
 
 
-def ids_failure(theirs: list[int], ours: list[int]) -> Line:
+def prompts_of(tensors: Mapping[str, Tensor], golden: Golden) -> dict[str, list[int]]:
+    """By key, the prompts that the port says it ran, without their padding and the steps that follow them."""
+    decoding = golden.about.inputs.decoding
+    prompts = {}
+    for prefix, one in golden.about.inputs.passes().items():
+        mask = tensors.get(prefix + MASK_KEY)
+        for key, ids in port_ids(tensors, PROMPT_KEYS, prefix).items():
+            if mask is not None and mask.numel() == len(ids):
+                ids = [token for token, is_real in zip(ids, mask.flatten().tolist(), strict=True) if is_real]
+            ours = list(one.ids)
+            with_steps = ours + decoding.token_ids[: len(ids) - len(ours)] if decoding and not prefix else ours
+            is_padded = golden.about.run_class.takes_padding and _is_padded(ids, ours)
+            prompts[key] = ours if ids == with_steps or is_padded else ids
+    return prompts
+
+
+def _is_padded(theirs: list[int], ours: list[int]) -> bool:
+    spare = len(theirs) - len(ours)
+    return spare >= LEAST_PADDING and theirs in (ours + theirs[-1:] * spare, theirs[:1] * spare + ours)
+
+
+def ids_failure(key: str, theirs: list[int], ours: list[int]) -> Line:
     same = next((index for index, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), None)
     place = min(len(theirs), len(ours)) if same is None else same
     shown = slice(place, place + TOKENS_SHOWN)
     fault = f"from position {place} the port has the ids {theirs[shown]}, and the golden {ours[shown]}"
     fault += f" ({len(theirs)} and {len(ours)} in all)"
-    return Line(
-        name=IDS_KEY, passed=False, error=None, limit=0.0, shape=[len(theirs)], from_position=place, fault=fault
-    )
+    if place < len(theirs):
+        fault = f"position {place} is token {theirs[place]}; {fault}"
+    return Line(name=key, passed=False, error=None, limit=0.0, shape=[len(theirs)], from_position=place, fault=fault)
+
+
+def first_wrong_ids(prompts: Mapping[str, list[int]], golden: Golden) -> Line | None:
+    passes = golden.about.inputs.passes()
+    for key, theirs in prompts.items():
+        ours = list(passes[split_key(key)[0]].ids)
+        if theirs != ours:
+            return ids_failure(key, theirs, ours)
+    return None
 
 
 def ids_cause(failure: Line, theirs: list[int], run: Run | None) -> str:

@@ -7,8 +7,11 @@ from contextlib import contextmanager
 import torch
 from torch import Generator, Tensor
 
-from .arithmetic import Arithmetic, Multiply, computing, ggml_product
+from .arithmetic import FLOAT64, Arithmetic
+from .computing import computing
+from .ggml_products import Multiply, ggml_product
 from .key_traits import Trait, has_trait
+from .logits import as_logits, log_probability_noise
 from .measures import WHOLE, Line, by_position, error_of, limit_of, overlap, unit_roundoff, verdict
 from .routing import (
     Flip,
@@ -24,19 +27,21 @@ from .routing import (
 from .runs import Run, split_key
 
 Observe = Callable[[str, Tensor, Tensor], None]  # It takes a key, our output, and the output that goes on.
-Guesses = Mapping[
-    str, Mapping[int, Tensor]
-]  # by a router's key and a position, the experts that a port may have chosen
+# These are the experts that a port may have chosen, by a router's key and a position.
+Guesses = Mapping[str, Mapping[int, Tensor]]
 # Implementations settle a near tie in rounding either way, so the noise is measured once with each of these.
 NUDGES = (1 - 2e-7, 1 + 2e-7, 1.0)
 RECENT_OUTPUTS = 16  # A linear layer's input is never further back than this.
 
 
 class Replay:
-    def __init__(self, run: Run, tensors: Mapping[str, Tensor], arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, run: Run, tensors: Mapping[str, Tensor], arithmetic: Arithmetic, tolerances: Mapping[str, float] = {}
+    ) -> None:
         self.run = run
         self.tensors = tensors  # the candidate's
         self.arithmetic = arithmetic
+        self.tolerances = tolerances  # the limits that the user has set, by key
         self.order: list[str] = []  # every key that ran, the candidate's or not
         self.exact: dict[str, Tensor] = {}  # what each of the candidate's tensors should be, given those before it
         self.block_outputs: dict[str, Tensor] = {}  # These let a diagnosis skip the blocks that it does not suspect.
@@ -44,6 +49,7 @@ class Replay:
         self.tie_limits: dict[str, float] = {}  # the limit of each router's logits, by the key of its choices
         self.routes: dict[str, Route] = {}  # those of the latest trace
         self.exact_routes: dict[str, Route] = {}
+        self._tokens = len(run.model.tokenizer)
         self._routers = {logits_key(path) for path in run.keyed_modules() if is_choices(path)}
         self._own_logits: dict[str, Tensor] = {}  # each router's, before the candidate's take their place
         self.shown: set[str] = set()  # the routers whose choices the candidate has for every token
@@ -51,15 +57,18 @@ class Replay:
 
     def judge(self) -> list[Line]:
         """A verdict on each of the candidate's tensors, in the order in which they are computed."""
-        self.order = []
-        with self.exactly():
-            self.trace(self._record)
-        self.exact_routes = self.routes
+        self.record_exactly()
         noise = self._noise()
         self.tie_limits = {
             key: self._limit(logits_key(key), route.logits, noise[key]) for key, route in self.exact_routes.items()
         }
         return [self._verdict(key, noise[key]) for key in self.exact]
+
+    def record_exactly(self) -> None:
+        self.order = []
+        with self.exactly():
+            self.trace(self._record)
+        self.exact_routes = self.routes
 
     def _verdict(self, key: str, noise: float) -> Line:
         if is_choices(key):
@@ -68,14 +77,20 @@ class Replay:
         return verdict(key, self.given(key, exact), exact, self._limit(key, exact, noise))
 
     def _limit(self, key: str, exact: Tensor, noise: float) -> float:
-        stored = self.tensors[key].dtype if key in self.tensors else torch.float32
+        if key in self.tolerances:
+            return self.tolerances[key]
+        stored = torch.float32
+        if key in self.tensors:
+            stored = self.tensors[key].dtype
+            noise = max(noise, log_probability_noise(key, self.tensors[key], exact, self.arithmetic))
         _, width = by_position(key, exact).shape
         return limit_of(noise, self.arithmetic, stored, width)
 
     def given(self, key: str, ours: Tensor) -> Tensor:
-        """The candidate's tensor. If the candidate does not show the order of its experts, it is put in ours."""
-        is_unordered = has_trait(key, Trait.IN_CHOSEN_ORDER) and choices_key(key) not in self.shown
-        return in_our_order(key, self.tensors[key], ours) if is_unordered else self.tensors[key]
+        """The candidate's tensor, in the form of ours. If it does not show the order of its experts, it gets ours."""
+        if has_trait(key, Trait.IN_CHOSEN_ORDER) and choices_key(key) not in self.shown:
+            return in_our_order(key, self.tensors[key], ours)
+        return as_logits(key, self.tensors[key], ours, self._tokens)
 
     def hidden_ties(self, routes: Mapping[str, Route]) -> dict[str, Tensor]:
         """Which tokens [T] have a near tie, for each router that has any and whose choices the candidate hides."""
@@ -106,7 +121,7 @@ class Replay:
     def exactly(self) -> Iterator[None]:
         """Inside the block, the run computes in float64, with the rounding that ggml is known to apply."""
         product = self._nearest_product if self.arithmetic.ggml else None
-        with computing(self.run.root, torch.float64, product):
+        with computing(self.run.root, FLOAT64, product):
             yield
 
     def _nearest_product(self, path: str, x: Tensor, multiply: Multiply) -> Tensor:
@@ -161,7 +176,7 @@ class Replay:
     def _forced(self, key: str, output: Tensor, jitter: Generator | None) -> Tensor:
         """Our output, with the candidate's values wherever it has sound ones."""
         given = self.tensors.get(key)
-        if given is None or not given.isfinite().all():
+        if given is None or has_trait(key, Trait.LOGITS) or not given.isfinite().all():  # Nothing reads the logits.
             return output
         found = overlap(key, self.given(key, output), output.shape)
         if found is None:
@@ -199,7 +214,7 @@ class Replay:
             # A jitter would move the near ties that a nudge is there to tip.
             is_steady = seed == 0 or (arithmetic.ggml and nudge != 1)
             jitter = None if is_steady else Generator().manual_seed(seed)
-            with computing(self.run.root, arithmetic.dtype, product, arithmetic.half_attention):
+            with computing(self.run.root, arithmetic, product):
                 self.trace(measure, jitter, pinned=True)
             for key, expected in self.run.expected_noise(exact_pooled, arithmetic.dtype, self.tensors).items():
                 noise[key] = max(noise[key], expected)

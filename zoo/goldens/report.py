@@ -9,6 +9,7 @@ from .routing import Flip
 
 CONTEXT = 5  # tensors shown on each side of the first failure
 NAMES_SHOWN = 3
+NEAR_OVERFLOW = 0.25  # of float16's range
 HEADER = ("tensor", "error", "limit", "")
 
 
@@ -39,24 +40,56 @@ class Comparison(Report):
     tensors: list[Line]  # in execution order
     not_compared: list[str]
     not_in_golden: list[str]
+    near_names: dict[str, str]  # from a name in `not_in_golden` to the key that it may have meant
+    missing: list[str]  # what was required, and not compared
+    gaps: list[str]  # phrases that say what a pass leaves open
+    weakness: str | None  # why a pass shows little, and what to save
+    would_pass_as: str | None  # a coarser arithmetic
+    kl: float | None
+    top1_agreement: float | None
     method: str  # "replay" or "end to end"
     arithmetic: str
+    cache_type: str | None
     notes: list[str]
     routing_flips: list[Flip]  # those that were excused as near ties
 
-    def _headline(self) -> str:
-        if self.passed:
-            is_partial = self.routing_flips and self.method != "replay"
-            extent = ", but only up to a routing flip" if is_partial else ""
-            return f"PASSED: {len(self.tensors)} tensors are within their limits{extent}"
+    def headline(self) -> str:
+        """The verdict, with what it rests on and what was ignored."""
+        clauses = [self._passing() if self.passed else self._failing()]
+        if self.not_in_golden:
+            clauses.append(self._ignoring())
+        return inert_line("; ".join(clauses))
+
+    def _passing(self) -> str:
+        count = len(self.tensors)
+        verdict = (
+            f"PASSED: {count} tensors are within their limits" if count > 1 else "PASSED: 1 tensor is within its limit"
+        )
+        if count <= NAMES_SHOWN:
+            verdict += f" ({', '.join(line['name'] for line in self.tensors)})"
+        if self.gaps:
+            verdict += f", but {' and '.join(self.gaps)}"
+        return f"{verdict}; the pass is weak: {self.weakness}" if self.weakness else verdict
+
+    def _failing(self) -> str:
         line = first_wrong(self.tensors)
         if line is None:
-            return "FAILED: nothing was compared"
-        headline = f"FAILED: first wrong at {inert_line(line['name'])}"
+            if self.missing:
+                return some_names("FAILED: required, and missing", self.missing)
+            return (
+                "FAILED: a replay is required, and there was none" if self.tensors else "FAILED: nothing was compared"
+            )
+        verdict = f"FAILED: first wrong at {line['name']}"
         if not line["error"]:
-            return headline
+            return verdict
         worst = f"worst at position {line['position']}, channel {line['channel']}"
-        return f"{headline}, from position {line['from_position']} ({worst})"
+        return f"{verdict}, from position {line['from_position']} ({worst})"
+
+    def _ignoring(self) -> str:
+        """The names with a suggestion stand first."""
+        names = [f"{name} (did you mean {key}?)" for name, key in self.near_names.items()]
+        names += [name for name in self.not_in_golden if name not in self.near_names]
+        return some_names("ignored, since the golden has no such names", names)
 
     def _shown_lines(self) -> list[Line]:
         """Around the first failure; or, for a pass, the tensors nearest their limits."""
@@ -69,18 +102,31 @@ class Comparison(Report):
 
     def _remarks(self) -> list[str]:
         wrong = sum(not line["passed"] for line in self.tensors)
-        remarks = [f"{len(self.tensors)} compared, {wrong} wrong; method: {self.method}; arithmetic: {self.arithmetic}"]
+        arithmetic = f"{self.arithmetic}, with a {self.cache_type} cache" if self.cache_type else self.arithmetic
+        remarks = [f"{len(self.tensors)} compared, {wrong} wrong; method: {self.method}; arithmetic: {arithmetic}"]
+        if self.top1_agreement is not None:
+            divergence = "" if self.kl is None else f"mean KL {self.kl:.2g} nats, "
+            remarks.append(f"against the golden's logits: {divergence}top-1 agreement {self.top1_agreement:.0%}")
+        if self.missing:
+            remarks.append(some_names("required, and missing", self.missing))
         if self.not_compared:
             remarks.append(some_names("not compared", self.not_compared))
         if self.not_in_golden:
             remarks.append(some_names("not in the golden", self.not_in_golden))
+        fullest = max(self.tensors, key=lambda line: line.get("float16_share", 0), default=None)
+        if fullest and fullest.get("float16_share", 0) > NEAR_OVERFLOW:
+            remarks.append(f"{fullest['name']} reaches {fullest['float16_share']:.0%} of float16's range")
         if self.routing_flips:
             places = [f"{flip['name']} at position {flip['position']}" for flip in self.routing_flips]
             remarks.append(some_names("routing flips excused as near ties", places))
         return remarks + self.notes
 
     def __str__(self) -> str:
-        lines = [self._headline()]
+        return f"{self.headline()}\n{self.details()}"
+
+    def details(self) -> str:
+        """All that follows the first line."""
+        lines = []
         if self.likely_cause:
             lines.append(inert_line(self.likely_cause))
         if self.tensors:
@@ -89,12 +135,12 @@ class Comparison(Report):
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        return f"Comparison({self._headline()})"
+        return f"Comparison({self.headline()})"
 
     def _html(self) -> str:
         rows = []
         for line in self._shown_lines():
             row = _table_row(line)
             rows.append(row._replace(mark=chip(row.mark, GREEN if line["passed"] else RED)))
-        headline = chip(self._headline(), GREEN if self.passed else RED)
+        headline = chip(self.headline(), GREEN if self.passed else RED)
         return join([headline, heading(self.likely_cause or ""), table(rows, HEADER), *map(note, self._remarks())])

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .stored_golden import Golden
 
 Visit = Callable[[str, Tensor], Tensor | None]
+UNSEEN = "unseen."  # the prefix of a pass that is not visited
 _PREFIX = re.compile(rf"({STEPS.word}|{QUESTIONS.word})\.\d+\.")
 
 
@@ -55,6 +56,7 @@ class Run(ABC):
     heads: ClassVar[tuple[str, ...]] = ()  # the paths outside the blocks that a diagnosis suspects as a whole
     only_add_matrices: ClassVar[tuple[type[nn.Module], ...]] = ()  # These never multiply by their own matrices.
     llama_refusal: ClassVar[str] = ""  # why llama.cpp cannot run this task, if it cannot
+    takes_padding: ClassVar[bool] = False  # A port may pad its tokens, since nothing reads the rows past them.
     checks_ids: ClassVar[bool] = False  # A port makes its own tokens, so it may have run others than the golden's.
     short_paths: ClassVar[tuple[str, ...]] = ()  # These have so few values that a fitted cause would match anything.
     pooled: Tensor | None = None  # the last pass's one vector for its whole text, where the model makes one
@@ -66,6 +68,7 @@ class Run(ABC):
         self.root = nn.ModuleDict(dict(self.module.named_children()))
         self.blocks = blocks_of(self.root)
         self.rope = next((module for module in self.root.modules() if isinstance(module, Rope)), None)
+        self.stored_kinds = {tensor.kind for tensor in model.stored.values()}
         self.expert_parts = _expert_parts(self.root)
         self.prefix = ""  # This names the pass that is running.
 
@@ -93,6 +96,11 @@ class Run(ABC):
     @abstractmethod
     def read_inputs(cls, inputs: Settings, stored: Mapping[str, Stored]) -> Inputs:
         """A stored golden's inputs, checked against themselves and against its tensors."""
+
+    @classmethod
+    def for_decoder(cls, golden: "Golden") -> "Golden":
+        """The part of a golden that a model without its encoder computes."""
+        raise RefzooError("encoder=False is for speech models")
 
     @classmethod
     def export(
@@ -138,6 +146,8 @@ class Run(ABC):
         seen = set()
 
         def hook(path: str, output: object) -> Tensor | None:
+            if self.prefix == UNSEEN:
+                return None
             key = self.prefix + path
             twice = f"{path} runs twice in one pass, and a golden has one tensor for each path; use a deep copy of it"
             require(key not in seen, twice)

@@ -11,24 +11,24 @@ from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.containers.versioned_files import VersionedFormat
-from refzoo.models import backbone_of
+from refzoo.models import CohereAsrConfig, backbone_of
 from refzoo.ops.blocks import PLAIN_TYPES
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..loading import LoadOptions, as_model
+from ..loading import LoadOptions, as_model, load
 from ..model import AnyModel, Model
 from ..pooled import FromLanguageModel
 from ..text.language import LanguageModel
-from .arithmetic import FLOAT32, attending_in_parts
+from .arithmetic import FLOAT32
+from .computing import attending_in_parts
 from .golden_metadata import GoldenMetadata, parse_metadata
 from .inputs import Decoding
-from .measures import error_of
+from .measures import error_of, float16_share
 from .routing import Route, are_experts, is_choices, logits_key
-from .runs import Run, plain_module
+from .runs import Run, plain_module, split_key
 
-GOLDEN = VersionedFormat("refzoo-golden", 2, "a golden", "; give the file from `refzoo golden` first")
-# Version 2 added the experts' choices, as integers. A golden without them is still one that older readers open.
-FLOATS_ONLY_GOLDEN = replace(GOLDEN, version=1)
+# Version 2 added the experts' choices, and version 3 `step_ids` and encoder states.
+GOLDEN = VersionedFormat("refzoo-golden", 3, "a golden", "; give the file from `refzoo golden` first")
 SAME_MODEL_MARGIN = 1000  # times float32's noise, since another machine sums in another order
 
 
@@ -42,6 +42,16 @@ class Golden:
         tensor = self.stored[key]
         return tensor.read(PLAIN_TYPES[tensor.kind])
 
+    @property
+    def values(self) -> int:
+        return sum(tensor.numel for tensor in self.stored.values())
+
+    def float16_shares(self) -> dict[str, float]:
+        return {key: float16_share(self[key]) for key in self.about.order}
+
+    def has_input(self, key: str) -> bool:
+        return key in self.stored and split_key(key)[1].startswith("input.")
+
     def route(self, key: str) -> Route:
         """`key` is that of a router's choices."""
         return Route(self[logits_key(key)], self[key].long())
@@ -51,7 +61,9 @@ class Golden:
         inputs = self.about.inputs
         return self.about.run_class(model, replace(inputs, decoding=decoding or inputs.decoding))
 
-    def open_model(self, model: AnyModel | Source | None, **load_options: Unpack[LoadOptions]) -> AnyModel:
+    def open_model(
+        self, model: AnyModel | Source | None, encoder: bool = True, **load_options: Unpack[LoadOptions]
+    ) -> AnyModel:
         """`model`, or the recorded one, at the recorded commit and on its base. It must reproduce the golden."""
         recorded = self.about.model
         is_recorded = model is None or (isinstance(model, str | os.PathLike) and os.fspath(model) == recorded.source)
@@ -65,7 +77,7 @@ class Golden:
         if not isinstance(model, Model):
             load_options["task"] = load_options.get("task") or self.about.task
             load_options["context"] = load_options.get("context") or recorded.context
-        loaded = reference_model(model, **load_options)
+        loaded = reference_model(model, encoder, **load_options)
         if isinstance(loaded, FromLanguageModel) and self.about.task == LanguageModel.task:
             loaded = loaded.language_model
         with blame(f"{loaded.source or loaded.name} is not the model of {self.path}"):
@@ -73,7 +85,9 @@ class Golden:
         return loaded
 
     def _found(self, source: str) -> str:
-        """A local model may have moved to the golden's folder."""
+        """A local model may have moved to the golden's folder. A suite's goldens name theirs from there."""
+        if source.startswith("../"):
+            return str(self.path.parent / source)
         beside = self.path.parent / Path(source).name
         has_moved = os.path.isabs(source) and not os.path.exists(source) and os.path.exists(beside)
         return str(beside) if has_moved else source
@@ -81,6 +95,8 @@ class Golden:
     def _check_reproduces(self, model: AnyModel) -> None:
         is_alike = model.task == self.about.task and model.config.model_type == self.about.model.architecture
         require(is_alike, "it has another architecture")
+        has_input = self.about.inputs.lacks_encoder or not lacks_encoder(model)
+        require(has_input, "it has no encoder; load it without encoder=False")
         context = self.about.model.context
         backbone = backbone_of(model.config)
         longrope = backbone and backbone.rope.longrope
@@ -97,7 +113,7 @@ class Golden:
             require(output.shape == expected.shape, f"{key} differs")
             if is_choices(key):
                 return expected.to(output)  # The logits agreed, but this machine may settle a near tie the other way.
-            require(error_of(key, output, expected) <= limit, f"{key} differs")
+            require(error_of(key, output, expected, self.about.is_capped) <= limit, f"{key} differs")
             return None
 
         run = self.run(model)
@@ -121,7 +137,14 @@ def read_golden(source: Source) -> Golden:
     return golden
 
 
-def reference_model(model: AnyModel | Source, **load_options: Unpack[LoadOptions]) -> AnyModel:
+def lacks_encoder(model: AnyModel | Source | None) -> bool:
+    config = plain_module(model).config if isinstance(model, Model) else None
+    return isinstance(config, CohereAsrConfig) and config.encoder is None
+
+
+def reference_model(model: AnyModel | Source, encoder: bool = True, **load_options: Unpack[LoadOptions]) -> AnyModel:
+    if not encoder and not isinstance(model, Model):
+        return reference_model(load(model, encoder=False, **load_options))
     loaded = as_model(model, **load_options)
     plain_module(loaded)  # This refuses an unknown wrapper, before anything asks for the config.
     cause = f"{loaded.name} was loaded in {loaded.dtype}, which rounds it"

@@ -19,10 +19,12 @@ from refzoo.loaders.containers.sources import open_source
 from refzoo.loaders.containers.user_paths import require_replaceable
 from refzoo.loaders.dialects.tables import Table
 from refzoo.models import CohereAsrConfig
-from refzoo.ops.errors import require
+from refzoo.ops.errors import RefzooError, require
 
 from ..model import AnyModel
-from .arithmetic import computing, ggml_product
+from .arithmetic import GGML
+from .computing import computing
+from .ggml_products import ggml_product
 from .measures import overlap
 from .mistakes.mistake import planted
 from .mistakes.speech import NO_DITHER, NO_MASKS, ROUNDED_FILTERBANK
@@ -144,7 +146,8 @@ def _dumped_names(golden: "Golden", model: AnyModel) -> dict[str, str]:
     """transcribe.cpp's name for each key that it dumps. Of the encoder's blocks, it dumps only three."""
     config = model.config
     assert isinstance(config, CohereAsrConfig)
-    assert config.encoder is not None
+    if config.encoder is None or golden.about.inputs.lacks_encoder:
+        raise RefzooError(f"{golden.path}: a transcribe.cpp dump needs a golden of a clip, and the whole model")
     theirs = OUR_PATHS.inverse()
     layers = config.encoder.num_hidden_layers
     dumped_blocks = [f"enc.block.{layer}.out" for layer in (0, layers // 2 - 1, layers - 1)]
@@ -167,7 +170,7 @@ def _imitate(golden: "Golden", model: AnyModel, keys: Collection[str]) -> dict[s
     decoding = golden.about.inputs.decoding
     assert decoding is not None
     run = golden.run(model, replace(decoding, steps=0))
-    with as_transcribe_cpp(run), computing(run.root, torch.float32, ggml_product(model.stored), half_attention=True):
+    with as_transcribe_cpp(run), computing(run.root, GGML, ggml_product(model.stored)):
         run.trace(keep, keys)
     return imitated
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import FIXTURES, REQUEST, close, needs_fixtures
 from ports import run_transformers
-from refzoo.goldens.arithmetic import ggml_product
+from refzoo.goldens.ggml_products import ggml_product
 from refzoo.tiny_models import tiny_model
 
 PROMPT = "It is what you have"

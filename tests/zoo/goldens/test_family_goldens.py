@@ -92,7 +92,7 @@ def test_the_routers_are_in_every_golden_and_single_experts_in_none(made, tmp_pa
     assert not only(tensors, r"experts\.")
     assert (about(golden)["format_version"], about(made("qwen2")[1])["format_version"]) == (2, 1)
     few = refzoo.golden(folder, tmp_path / "few", prompt=IDS[:3], steps=0, patterns="lm_head")
-    assert {key.split(".")[-1] for key in load_file(few)} == {"gate", "chosen", "lm_head"}
+    assert {key.split(".")[-1] for key in load_file(few)} == {"gate", "chosen", "lm_head", "prompt_ids", "token_ids"}
     with pytest.raises(refzoo.RefzooError, match=r"up_proj' matches only single experts"):
         refzoo.golden(folder, tmp_path / "none", prompt=IDS[:3], patterns=["lm_head", "*.up_proj"])
 
@@ -197,7 +197,7 @@ def test_without_the_model_a_flip_ends_the_comparison_or_is_suspected(rounded, a
     golden, tensors = rounded
     golden = alone(golden)
     report = refzoo.assert_matches(golden, tensors)
-    assert str(report).splitlines()[0].endswith("but only up to a routing flip")
+    assert "but only up to a routing flip" in str(report).splitlines()[0]
     assert "step.0.lm_head" in report.not_compared
     assert refzoo.compare(golden, tensors | {"lm_head": tensors["lm_head"] * 2}).first_failure == "lm_head"
     hidden = refzoo.compare(golden, only(tensors, LAYERS))

@@ -63,7 +63,11 @@ def test_the_golden_file(golden, tiny, tmp_path):
     close(tensors["lm_head"], model.logits(PROMPT))
     assert metadata["inputs"]["token_ids"] == model.generate(PROMPT, 3).token_ids
     assert metadata["inputs"]["leads"][2] == pytest.approx(-float(tensors["step.1.lm_head"].topk(2).values.diff()))
+    for name in ("prompt_ids", "token_ids"):
+        assert tensors.pop(f"input.{name}").tolist() == metadata["inputs"][name]
     assert (metadata["format_version"], sorted(metadata["order"])) == (1, sorted(tensors))
+    shares = [float(tensors[key].abs().max()) / 65504 for key in metadata["order"]]
+    assert metadata["float16_shares"] == pytest.approx(shares, rel=0.05)
     assert refzoo.golden(model, tmp_path / "again", prompt=PROMPT, steps=2).read_bytes() == golden.read_bytes()
 
 
@@ -80,7 +84,7 @@ def test_patterns_and_float64(golden, tiny, tmp_path):
 
 
 def test_each_kind_of_candidate(golden, tmp_path, cli):
-    tensors = load_file(golden)
+    tensors = {key: values for key, values in load_file(golden).items() if not key.startswith("input.")}
     save_file(tensors | {"mine": torch.ones(1)}, tmp_path / "port.safetensors")
     np.savez(tmp_path / "port.npz", **{key: values[None].numpy() for key, values in tensors.items()})
     (tmp_path / "arrays").mkdir()

@@ -4,6 +4,7 @@ from .trait import Trait
 
 PATTERNS = {
     Trait.ROW_FOR_EACH_TOKEN: r"^(proj_out|model\.decoder\.layers\.\d+)$",
+    Trait.LOGITS: r"(^|\.)proj_out$",
     Trait.POSITIONS_SECOND: r"^model\.encoder\.(layers\.\d+\.conv|subsampling\.layers)\.",
     Trait.BATCH_NORM: r"^model\.encoder\.layers\.\d+\.conv\.norm$",
     Trait.ENDS_IN_PADDING: r"^front_end$",

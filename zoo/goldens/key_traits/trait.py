@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 class Trait(Enum):
     ROW_FOR_EACH_TOKEN = auto()
+    LOGITS = auto()  # It has a column for each token of the vocabulary.
     POSITIONS_SECOND = auto()  # Heads or channels come first.
     NO_POSITIONS = auto()  # It is a state after the pass's last token, and is judged as one position.
     READS_A_WINDOW = auto()  # Only its first few positions depend on what came before the pass.

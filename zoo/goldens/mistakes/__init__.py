@@ -2,6 +2,8 @@
 
 from . import (
     attention,
+    blocks,
+    boundaries,
     decision,
     delta_net,
     delta_state,
@@ -24,6 +26,7 @@ MISTAKES = (
     *delta_state.MISTAKES,
     *qwen3_5.MISTAKES,
     *experts.MISTAKES,
+    boundaries.RING,
     *windows.MISTAKES,
     *longrope.MISTAKES,
     *rope.MISTAKES,
@@ -31,6 +34,8 @@ MISTAKES = (
     *feed_forward.MISTAKES,
     *attention.MISTAKES,
     *linear.MISTAKES,
+    *blocks.MISTAKES,
+    *boundaries.MISTAKES,
     *decision.MISTAKES,
     *speech.MISTAKES,
     linear.CONSTANT_FACTOR,  # This says the least about its cause, so it stays last.

@@ -13,6 +13,8 @@ from refzoo.ops import Attention
 from .mistake import Mistake, Setting, Site, changed
 
 SCALE_FACTORS = (0.5, math.sqrt(0.5), 1.05, math.sqrt(2), 2.0)
+GROUP_SIZES = (2, 3, 4, 8)
+EXP_RANGE = 85  # It is a little less than ln of float32's largest, since the values multiply the sum.
 STALE_PARTS = ("key and value", "key", "value")
 
 
@@ -34,6 +36,28 @@ def _other_scale(site: Site[Attention, float], *arguments: Tensor | None) -> Ten
 def _tiled_heads(site: Site[Attention, None], q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> Tensor:
     copies = (1, 1, q.shape[2] // k.shape[2], 1)
     return site.right(q, k.repeat(copies), v.repeat(copies), *rest)
+
+
+def _grouped_by(site: Site[Attention, int], q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> Tensor:
+    shared = (torch.arange(q.shape[2], device=q.device) // site.value % k.shape[2]).tolist()
+    return site.right(q, k[:, :, shared], v[:, :, shared], *rest)
+
+
+def _grouped_by_at_most(site: Site[Attention, int], q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> Tensor:
+    shared = (torch.arange(q.shape[2], device=q.device) // site.value).clamp(max=k.shape[2] - 1).tolist()
+    return site.right(q, k[:, :, shared], v[:, :, shared], *rest)
+
+
+def _naive_softmax(
+    site: Site[Attention, None], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *bias: Tensor
+) -> Tensor:
+    """A query is lost where its largest score leaves the range of float32's exp."""
+    keys = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+    scores = torch.einsum("bthd,bshd->bths", q, keys) * site.module.scale
+    if mask is not None:
+        scores = scores.masked_fill(~mask[:, :, None], -torch.inf)
+    is_lost = scores.logsumexp(-1).abs() > EXP_RANGE
+    return site.right(q, k, v, mask, *bias).masked_fill(is_lost.repeat_interleave(v.shape[-1], -1), torch.nan)
 
 
 def _stale(content: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -58,7 +82,7 @@ def _extra_slot(site: Site[Attention, None], q: Tensor, k: Tensor, v: Tensor, *r
     return site.right(q, F.pad(k, one_more_slot), F.pad(v, one_more_slot))
 
 
-def _seeing(visible: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def seeing(visible: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     """`visible` gives the mask, from each query's own slot [T, 1] and the keys' slots [S]."""
 
     def wrong(
@@ -73,7 +97,7 @@ def _seeing(visible: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
 
 
 def _mask_shifted(site: Site[Attention, int], *arguments: Tensor | None) -> Tensor:
-    return _seeing(lambda own, slots: slots <= own + site.value)(site, *arguments)
+    return seeing(lambda own, slots: slots <= own + site.value)(site, *arguments)
 
 
 _in_steps = partial(Mistake, in_steps=True)
@@ -84,6 +108,19 @@ MISTAKES = (
     Mistake("an attention scale {:.4g} times the right one", Attention, _other_scale, SCALE_FACTORS, fitted=True),
     Mistake(
         "head grouping by h mod K, where runs of query heads should share a key/value head", Attention, _tiled_heads
+    ),
+    Mistake("head grouping in runs of {} query heads, which is not H / K", Attention, _grouped_by, GROUP_SIZES),
+    Mistake(
+        "head grouping in runs of {} query heads, with the rest on the last key/value head",
+        Attention,
+        _grouped_by_at_most,
+        (1, *GROUP_SIZES),
+    ),
+    Mistake(
+        "a softmax that overflows, since it does not subtract the largest score",
+        Attention,
+        _naive_softmax,
+        overflows=True,
     ),
     _in_steps(
         "a stale cache slot: the step's own {} is still zero",
@@ -98,17 +135,17 @@ MISTAKES = (
         STALE_PARTS,
     ),
     _in_steps(
-        "a stale cache slot: the step does not see its own key", Attention, _seeing(lambda own, slots: slots < own)
+        "a stale cache slot: the step does not see its own key", Attention, seeing(lambda own, slots: slots < own)
     ),
     _in_steps(
         "a stale cache slot: the step overwrites the previous token's",
         Attention,
-        _seeing(lambda own, slots: slots != own - 1),
+        seeing(lambda own, slots: slots != own - 1),
     ),
     _in_steps("a stale cache slot: the step sees one slot past its own", Attention, _extra_slot),
     _in_the_mask(
-        "a causal mask that ignores the cached tokens", Attention, _seeing(lambda own, slots: slots <= own - own[0])
+        "a causal mask that ignores the cached tokens", Attention, seeing(lambda own, slots: slots <= own - own[0])
     ),
-    _in_the_mask("no causal mask in attention", Attention, _seeing(lambda own, slots: slots >= 0)),
+    _in_the_mask("no causal mask in attention", Attention, seeing(lambda own, slots: slots >= 0)),
     _in_the_mask("a causal mask that is off by {:+d}", Attention, _mask_shifted, (1, -1)),
 )

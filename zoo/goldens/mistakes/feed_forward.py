@@ -32,7 +32,20 @@ def _gate_swapped(site: Site[GatedFeedForward, None], x: Tensor) -> Tensor:
     return mlp.down_proj(mlp.gated(mlp.act_fn(up) * gate))
 
 
+def _after_the_product(site: Site[GatedFeedForward, None], x: Tensor) -> Tensor:
+    mlp = site.module
+    return mlp.down_proj(mlp.gated(mlp.act_fn(mlp.gate_proj(x) * mlp.up_proj(x))))
+
+
+def _overflowing(site: Site[nn.SiLU, None], x: Tensor) -> Tensor:
+    return site.right(x).masked_fill(x.float().exp().isinf(), torch.nan)
+
+
 MISTAKES = (
     Mistake("another activation function ({})", (nn.SiLU, nn.ReLU, nn.GELU), _other_activation, tuple(ACTIVATIONS)),
     Mistake("the activation function on the up projection instead of the gate", GatedFeedForward, _gate_swapped),
+    Mistake(
+        "two steps in swapped order: the activation function after the product", GatedFeedForward, _after_the_product
+    ),
+    Mistake("a sigmoid written as exp(x) / (1 + exp(x)), which overflows", nn.SiLU, _overflowing, overflows=True),
 )

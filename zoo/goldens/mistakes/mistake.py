@@ -28,6 +28,7 @@ class Site(Generic[Module, Value]):
     right: Callable[..., Tensor]  # the method that is being replaced
     value: Value
     run: Run
+    path: str
 
     @property
     def rope(self) -> Rope:
@@ -36,7 +37,7 @@ class Site(Generic[Module, Value]):
         return self.run.rope
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mistake:
     cause: str  # This is formatted with the value.
     kinds: type[nn.Module] | tuple[type[nn.Module], ...]
@@ -73,13 +74,12 @@ def planted(
             return site.right(*arguments)
         return mistake.wrong(site, *arguments)
 
-    modules = callable_modules(run.root)
     with ExitStack() as stack:
-        for path in paths or modules:
-            module = modules[path]
+        for path in paths or callable_modules(run.root):
+            module = run.root.get_submodule(path)
             if not mistake.applies_to(run, path, module):
                 continue
-            site = Site(module, getattr(module, mistake.method), value, run)
+            site = Site(module, getattr(module, mistake.method), value, run, path)
             stack.enter_context(overriding(module, mistake.method, partial(call, site)))
             if mistake.needs_whole_pass:
                 # A module that has a hook gets each pass in one call.

@@ -47,6 +47,22 @@ def _centred(site: Site[RootMeanSquare, None], x: Tensor, *gate: Tensor) -> Tens
     return site.right(x - x.mean(-1, keepdim=True), *gate)
 
 
+def _over_all_heads(site: Site[RootMeanSquare, None], x: Tensor) -> Tensor:
+    own = x.square().mean(-1, keepdim=True)
+    with changed(site.module, eps=own.mean(-2, keepdim=True) + site.module.eps - own):
+        return site.right(x)
+
+
+def _squares_in_float16(site: Site[RootMeanSquare, str], x: Tensor, *gate: Tensor) -> Tensor:
+    squares = x.square() if site.value == "squares" else x.square().sum(-1, keepdim=True)
+    return site.right(x, *gate) * squares.half().isfinite().all(-1, keepdim=True)
+
+
+def _without_epsilon(site: Site[Norm | UnitNorm, None], *arguments: Tensor) -> Tensor:
+    with changed(site.module, eps=0.0):
+        return site.right(*arguments)
+
+
 MISTAKES = (
     Mistake("a skipped Q/K norm", (RMSNorm, OffsetRMSNorm, UnitNorm), _skipped, paths=r"[qk]_norm$"),
     Mistake("a norm epsilon of {:.2g}", NORMS, _other_epsilon, EPSILONS, fitted=True),
@@ -57,5 +73,8 @@ MISTAKES = (
     Mistake("1 added to a norm weight twice; a GGUF already holds 1 + w", OffsetRMSNorm, _weight_shifted, (1,)),
     Mistake("a norm weight applied as w, in place of 1 + w", OffsetRMSNorm, _weight_shifted, (-1,)),
     Mistake("a norm that subtracts the mean, as LayerNorm does", RMS_NORMS, _centred),
+    Mistake("a Q/K norm over all heads at once", (RMSNorm, OffsetRMSNorm), _over_all_heads, paths=r"[qk]_norm$"),
+    Mistake("a norm that overflows float16 in its {}", RMS_NORMS, _squares_in_float16, ("squares", "sum of squares")),
+    Mistake("a norm with no epsilon, on a row of zeros", (*NORMS, UnitNorm), _without_epsilon, overflows=True),
     Mistake("a skipped norm", (RMSNorm, OffsetRMSNorm, LayerNorm), _skipped),
 )

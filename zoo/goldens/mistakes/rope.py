@@ -1,16 +1,20 @@
 """Mistakes in rotary position embedding."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from refzoo.ops import Rope, RopeConfig, Rotate
+from refzoo.ops import Rope, RopeConfig, Rotate, Yarn
 from refzoo.ops.rope import Pairing, Rotation
 
+from ..runs import Run
 from .mistake import Mistake, Setting, Site
 
 PAIRINGS: dict[str, Pairing] = {"adjacent": "adjacent", "half-split": "half"}  # by the name in a report
+NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 LEAST_BASE = 1.01  # A fit may try any positive number, and a base must be above 1.
 
 
@@ -68,6 +72,49 @@ def _spread_over_head(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -
     return turn_by(replace(config, base=config.base**share), x, rotation)
 
 
+def _from_the_prompts_end(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_at(site, x, rotation.positions - len(site.run.inputs.passes()[""].ids))
+
+
+def _at_the_prompts_end(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_at(site, x, rotation.positions.clamp(max=len(site.run.inputs.passes()[""].ids)))
+
+
+def _rounded(part: str) -> Callable[..., Tensor]:
+    def wrong(site: Site[Rotate, str], x: Tensor, rotation: Rotation) -> Tensor:
+        def held(name: str, values: Tensor) -> Tensor:
+            return (values.to(NARROW_TYPES[site.value]) if name == part else values).to(x)
+
+        config = site.rope.config
+        frequencies = held("frequencies", config.frequencies(site.rope.head_dim, x.dtype))
+        angles = held("angles", held("positions", rotation.positions)[..., None, None] * frequencies)
+        cos, sin = (held("cosines and sines", turn * config.magnitude) for turn in (angles.cos(), angles.sin()))
+        return site.right(x, Rotation(cos, sin, rotation.positions))
+
+    return wrong
+
+
+def _other_yarn(change: Callable[[Yarn], Yarn]) -> Callable[..., Tensor]:
+    def wrong(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+        config = site.rope.config
+        assert config.yarn
+        return turn_by(replace(config, yarn=change(config.yarn)), x, rotation)
+
+    return wrong
+
+
+def _has_yarn(run: Run, module: nn.Module) -> bool:
+    return run.rope is not None and run.rope.config.yarn is not None
+
+
+YARN_CHANGES: dict[str, Callable[[Yarn], Yarn]] = {
+    "YaRN without its attention factor": lambda yarn: replace(yarn, attention_factor=1.0),
+    "YaRN with its attention factor applied twice": lambda yarn: replace(yarn, attention_factor=yarn.magnitude**2),
+    "YaRN's blend computed from the extended context, in place of the original one": lambda yarn: replace(
+        yarn, original_context=round(yarn.original_context * yarn.factor)
+    ),
+    "YaRN's blend with its ends rounded otherwise": lambda yarn: replace(yarn, truncate=not yarn.truncate),
+}
 _mistake = partial(Mistake, needs_rope=True)
 MISTAKES = (
     _mistake("RoPE pairing on {} pairs", Rotate, _other_pairing, tuple(PAIRINGS)),
@@ -84,4 +131,11 @@ MISTAKES = (
     _mistake("RoPE positions that stay at 0", Rotate, _at_zero),
     _mistake("RoPE turning the wrong way", Rotate, _backwards),
     _mistake("RoPE on only half of each head", Rotate, _half_width),
+    _mistake("RoPE positions that count the steps from 0", Rotate, _from_the_prompts_end, in_steps=True),
+    _mistake("RoPE positions that stay at the prompt's length", Rotate, _at_the_prompts_end, in_steps=True),
+    *(_mistake(cause, Rotate, _other_yarn(change), only_if=_has_yarn) for cause, change in YARN_CHANGES.items()),
+    *(
+        _mistake(f"RoPE {part} held in {{}}", Rotate, _rounded(part), tuple(NARROW_TYPES))
+        for part in ("positions", "frequencies", "angles", "cosines and sines")
+    ),
 )

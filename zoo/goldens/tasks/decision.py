@@ -43,6 +43,7 @@ class DecisionRun(Run):
     pass_names = QUESTIONS
     logits_path = "head"
     heads = (logits_path,)
+    takes_padding = True
     module: Decision2
     inputs: DecisionInputs
 

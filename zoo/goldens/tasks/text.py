@@ -1,7 +1,7 @@
 """The golden of a language model: a prompt, and the tokens that follow it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -28,13 +28,14 @@ class TextInputs(DecodingInputs):
     prompt: str
 
     def as_json(self) -> dict[str, Any]:
-        return {"prompt": self.prompt, **asdict(self.decoding)}
+        return {"prompt": self.prompt, **self.decoding.as_json()}
 
 
 class TextRun(DecodingRun):
     task = LanguageModel.task
     argument = "prompt"
     logits_path = LOGITS_PATH
+    takes_padding = True
     module: CausalLM
 
     @classmethod
@@ -44,7 +45,8 @@ class TextRun(DecodingRun):
         prompt = model.chat_ids(cast(Chat, given.prompt)) if given.chat else cast(Prompt, given.prompt)
         ids = model.prompt_ids(prompt)
         text = prompt if isinstance(prompt, str) else model.tokenizer.decode(ids)
-        return cls(model, TextInputs(prompt=text, decoding=new_decoding(ids, given.steps, model.config.context)))
+        decoding = new_decoding(ids, given, model.config.context, model.config.vocab_size)
+        return cls(model, TextInputs(prompt=text, decoding=decoding))
 
     @classmethod
     def read_inputs(cls, inputs: Settings, stored: Mapping[str, Stored]) -> TextInputs:

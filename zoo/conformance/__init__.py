@@ -1,0 +1,1 @@
+"""The suite of cases for ports, and the command that runs a port over it."""

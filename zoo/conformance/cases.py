@@ -1,0 +1,200 @@
+"""The cases of a suite: for each, a model, its requests and the bugs that it is there to reach."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from refzoo.loaders.families import FAMILIES
+from refzoo.loaders.registry import architecture_of
+from refzoo.models import DecoderConfig, HeadConfig, ModelConfig
+from refzoo.models.decoder import ExpertsConfig, WindowedConfig
+from refzoo.ops import Llama3Scaling, LongRope, Yarn
+
+from . import extremes
+from .block_files import BLOCK_TYPES
+from .models import ModelPlan, small_config
+from .texts import CHATS, TEXTS
+
+BOUNDARIES = (8, 16, 32, 64, 128, 256, 512)  # the usual sizes of tiles and chunks
+STEPS = 2
+FAR_STEPS = 130
+LATE = 2060  # float16 holds whole numbers only up to 2,048.
+# An encoder halves its frames of 10 ms three times, so these lie about 8, 32 and 64 states.
+CLIP_FRAMES = (9, 63, 64, 65, 255, 256, 257, 513)
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: int = 0  # random ids
+    steps: int = 0
+    frames: int = 0  # for speech, of 10 ms
+    fields: Mapping[str, object] = field(default_factory=dict)  # a text or messages, for the port to tokenize
+
+
+@dataclass(frozen=True)
+class CasePlan:
+    name: str
+    purpose: str
+    model: ModelPlan
+    requests: tuple[Request, ...]
+    together: bool = False
+    checks_ids: bool = False  # The port's own ids are judged, and no tensor.
+
+
+SHORT = (Request(11, 3),)
+ACROSS_A_TILE = (Request(37, 3),)
+
+
+def cases_for(config: ModelConfig) -> list[CasePlan]:
+    """The simplest stand first, since the first failure is then the easiest to read."""
+    base = ModelPlan("base", small_config(config))
+    if isinstance(config, DecoderConfig):
+        groups = (_basics, _shapes, _extremes, _ropes, _lengths, _decoding, _block_types, _texts)
+        return [case for group in groups for case in group(base)]
+    if isinstance(config, HeadConfig):
+        return list(_of_a_head(base))
+    return list(_of_speech(base))
+
+
+def _basics(base: ModelPlan) -> Iterator[CasePlan]:
+    yield CasePlan("short", "A short prompt and three cached steps", base, SHORT)
+    requests: tuple[Request, ...] = (Request(21, STEPS), Request(6, STEPS), Request(13, STEPS))
+    yield CasePlan(
+        "second-request", "Nothing is left in the cache or the state from an earlier request", base, requests
+    )
+    requests = (Request(5, 3), Request(34, 3), Request(1, 3), Request(17, 3))
+    yield CasePlan("ragged-batch", "Prompts of several lengths in one batch", base, requests, together=True)
+
+
+def _lengths(base: ModelPlan) -> Iterator[CasePlan]:
+    for tokens in (1, 2, 3):
+        yield CasePlan(f"length-{tokens}", "A prompt shorter than any tile or window", base, (Request(tokens, STEPS),))
+    for size in BOUNDARIES:
+        for tokens, side in ((size - 1, "one short of"), (size, "that fills"), (size + 1, "one past")):
+            yield CasePlan(
+                f"length-{tokens}", f"A prompt {side} a tile or chunk of {size}", base, (Request(tokens, 1),)
+            )
+
+
+def _decoding(base: ModelPlan) -> Iterator[CasePlan]:
+    for size in (32, 64, 256, 512):
+        yield CasePlan(f"decode-across-{size}", f"Cached steps across position {size}", base, (Request(size - 2, 4),))
+    yield CasePlan("decode-far", f"{FAR_STEPS} cached steps in a row", base, (Request(3, FAR_STEPS),))
+    purpose = "Positions past 2,048, where 16-bit angles and small caches or tables give out"
+    yield CasePlan("late-positions", purpose, base, (Request(LATE, STEPS),))
+
+
+def _variant(base: ModelPlan, name: str, purpose: str, requests: tuple[Request, ...], **changes: object) -> CasePlan:
+    config = replace(base.config, **changes)  # type: ignore[arg-type]
+    return CasePlan(name, purpose, ModelPlan(name, config), requests)
+
+
+def _shapes(base: ModelPlan) -> Iterator[CasePlan]:
+    config = base.config
+    assert isinstance(config, DecoderConfig)
+    fills_width = config.num_attention_heads * config.head_dim == config.hidden_size
+    for name, heads, shared in (("own", 4, 4), ("one-shared", 4, 1), ("threes", 6, 2), ("eights", 16, 2)):
+        purpose = f"{heads} query heads on {shared} key/value heads"
+        width = heads * config.head_dim if fills_width else config.hidden_size
+        sizes = {"num_attention_heads": heads, "num_key_value_heads": shared, "hidden_size": width}
+        yield _variant(base, f"heads-{name}", purpose, SHORT, **sizes)
+    for name, is_tied in (("tied", True), ("untied", False)):
+        purpose = "The output matrix is the embedding" if is_tied else "The output matrix is a tensor of its own"
+        yield _variant(base, name, purpose, SHORT, tie_word_embeddings=is_tied)
+    widths = {"hidden_size": 104 if fills_width else 75, "intermediate_size": 101, "head_dim": 26, "vocab_size": 509}
+    rope = replace(config.rope, width=config.rope.width and 6)
+    yield _variant(base, "odd-widths", "Widths that fill no vector register", ACROSS_A_TILE, **widths, rope=rope)
+    yield _variant(base, "deep", "Twelve layers, whose numbers sort otherwise as text", SHORT, **_deepened(config))
+    if isinstance(config, WindowedConfig):
+        windowed = {"sliding_window": 16, "full_layers": (0,)}
+        yield _variant(base, "window", "A sliding window of 16 in the second layer only", ACROSS_A_TILE, **windowed)
+    if isinstance(config, ExpertsConfig):
+        yield _variant(base, "one-expert", "Each token takes one expert", SHORT, num_experts_per_tok=1)
+        yield _variant(base, "many-experts", "Most of 40 experts get no token", SHORT, num_experts=40)
+
+
+def _deepened(config: DecoderConfig, layers: int = 12) -> dict[str, object]:
+    """A field with an entry for each layer grows with them."""
+    per_layer = {name: value for name, value in vars(config).items() if name == "layer_types"}
+    return {"num_hidden_layers": layers} | {name: (value * layers)[:layers] for name, value in per_layer.items()}
+
+
+def _extremes(base: ModelPlan) -> Iterator[CasePlan]:
+    edits = {
+        "large-scores": ("Attention scores that overflow a naive softmax", extremes.large_scores),
+        "large-gates": ("Inputs of the activation function that overflow a naive sigmoid", extremes.large_gates),
+        "outlier-channels": ("Channels of thousands in the stream, whose squares overflow float16", extremes.outliers),
+        "small-values": ("A stream so small that the norms' epsilon counts, and a row of zeros", extremes.small_values),
+    }
+    assert isinstance(base.config, DecoderConfig)
+    config = replace(base.config, rms_norm_eps=3e-5, tie_word_embeddings=False)
+    for name, (purpose, edit) in edits.items():
+        yield CasePlan(name, purpose, ModelPlan(name, config, edit), (Request(70, STEPS),))
+
+
+def _ropes(base: ModelPlan) -> Iterator[CasePlan]:
+    config = base.config
+    assert isinstance(config, DecoderConfig)
+    rope = replace(config.rope, base=5000.0)
+    pairs = (rope.width or config.head_dim) // 2
+    short, long = (tuple(1 + slope * pair / pairs for pair in range(pairs)) for slope in (0.5, 6.0))
+    # Ports that choose LongRoPE's factors by the prompt's length, and those that go by their context, agree here.
+    longrope = LongRope(short, long, original_context=256, magnitude=1.125)
+    ropes = {
+        "base": ("Another RoPE base", rope, 70),
+        "linear": ("Linear RoPE scaling", replace(rope, scale=0.25), 70),
+        "yarn": ("YaRN, with its attention factor", replace(rope, yarn=Yarn(4.0, 256)), 70),
+        "llama3": ("Llama 3's RoPE scaling", replace(rope, llama3=Llama3Scaling(8.0, 256)), 70),
+        "longrope-short": ("LongRoPE within its original length", replace(rope, longrope=longrope), 70),
+        "longrope-long": ("LongRoPE past it", replace(rope, longrope=replace(longrope, is_long=True)), 270),
+    }
+    for name, (purpose, other, tokens) in ropes.items():
+        yield _variant(
+            base, f"rope-{name}", purpose, (Request(tokens, STEPS),), rope=other, max_position_embeddings=1024
+        )
+
+
+def _block_types(base: ModelPlan) -> Iterator[CasePlan]:
+    wide = small_config(FAMILIES[base.config.model_type].tiny, fills_blocks=True)
+    for kind in BLOCK_TYPES:
+        name = f"type-{kind.lower()}"
+        yield CasePlan(name, f"Matrices in {kind}", ModelPlan(name, wide, kind=kind), SHORT)
+
+
+def _texts(base: ModelPlan) -> Iterator[CasePlan]:
+    for name, (purpose, texts) in TEXTS.items():
+        requests = tuple(Request(fields={"text": text}) for text in texts)
+        yield CasePlan(f"tokenizer-{name}", purpose, base, requests, checks_ids=True)
+    for name, (purpose, chats) in CHATS.items():
+        requests = tuple(Request(fields={"messages": messages}) for messages in chats)
+        yield CasePlan(f"template-{name}", purpose, base, requests, checks_ids=True)
+
+
+def _of_a_head(base: ModelPlan) -> Iterator[CasePlan]:
+    """A head's request has about so many tokens. Its backbone's own suite has the exact lengths."""
+    config = base.config
+    assert isinstance(config, HeadConfig)
+    yield CasePlan("short", f"One short input for the task {architecture_of(config).task}", base, (Request(6),))
+    several = (Request(40), Request(3), Request(17))
+    yield CasePlan("second-request", "Nothing is left from an earlier request", base, several)
+    yield CasePlan("ragged-batch", "The head reads each row's own tokens, and no padding", base, several, together=True)
+    for tokens in (130, 520):
+        yield CasePlan(f"length-{tokens}", "An input that is split into chunks", base, (Request(tokens),))
+    for name, family in FAMILIES.items():
+        if name != config.backbone.model_type:
+            below = replace(small_config(family.tiny), tie_word_embeddings=True)
+            yield _variant(base, f"on-{name}", f"The head on a {name} backbone", several[:1], backbone=below)
+    yield CasePlan("type-q8_0", "Matrices in Q8_0", replace(base, name="type-q8_0", kind="Q8_0"), several[:1])
+
+
+def _of_speech(base: ModelPlan) -> Iterator[CasePlan]:
+    yield CasePlan("short", "A short clip and three cached steps", base, (Request(frames=47, steps=3),))
+    several = tuple(Request(frames=frames, steps=STEPS) for frames in (90, 21, 55))
+    yield CasePlan("second-request", "Nothing is left from an earlier clip", base, several)
+    yield CasePlan("ragged-batch", "Clips of several lengths in one batch", base, several, together=True)
+    for frames in CLIP_FRAMES:
+        purpose = "A clip whose frames lie about a tile of the encoder's states"
+        yield CasePlan(f"frames-{frames}", purpose, base, (Request(frames=frames, steps=1),))
+    yield CasePlan("decode-far", f"{FAR_STEPS} cached steps in a row", base, (Request(frames=47, steps=FAR_STEPS),))
+    for kind in ("F16", "BF16", "Q8_0", "Q5_0", "Q4_0"):
+        name = f"type-{kind.lower()}"
+        yield CasePlan(name, f"Matrices in {kind}", replace(base, name=name, kind=kind), several[-1:])

@@ -1,0 +1,70 @@
+"""A suite's folder, and its index. docs/conformance.md describes the format."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from refzoo.loaders.containers.json_files import read_json, write_json
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.user_paths import user_path
+from refzoo.ops.errors import blame, require
+
+FORMAT = "refzoo-suite"
+VERSION = 1
+INDEX = "suite.json"
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its paths are from the suite's folder."""
+
+    name: str
+    purpose: str
+    models: dict[str, str]  # by format
+    input: str
+    goldens: list[str]  # one for each request; none where the port's own ids are judged
+
+
+@dataclass(frozen=True)
+class Suite:
+    root: Path
+    cases: list[Case]
+
+
+def write_index(root: Path, cases: list[Case], seed: int) -> None:
+    index = {"format": FORMAT, "format_version": VERSION, "seed": seed, "cases": [vars(case) for case in cases]}
+    write_json(root / INDEX, index)
+
+
+def read_suite(source: Source) -> Suite:
+    given = user_path(source)
+    root = given.parent if given.name == INDEX else given
+    require(
+        (root / INDEX).is_file(), f"{root}: this is not a suite, since it has no {INDEX}; `refzoo suite` writes one"
+    )
+    with blame(root / INDEX):
+        index = Settings(read_json(root / INDEX))
+        require(index.raw("format", "") == FORMAT, "this is not the index of a refzoo suite")
+        require(index.size("format_version") <= VERSION, "it was written by a newer refzoo; upgrade refzoo")
+        listed = index.get("cases", list)
+        cases = [_case(Settings(entry, f"cases.{number}.")) for number, entry in enumerate(listed)]
+        require(len({case.name for case in cases}) == len(cases), "two of its cases have one name")
+    return Suite(root, cases)
+
+
+def _case(entry: Settings) -> Case:
+    models = entry.section("models")
+    return Case(
+        name=_inside(entry.get("name", str)),
+        purpose=entry.get("purpose", str),
+        models={key: _inside(models.get(key, str)) for key in models.values},
+        input=_inside(entry.get("input", str)),
+        goldens=[_inside(path) for path in entry.texts("goldens")],
+    )
+
+
+def _inside(path: str) -> str:
+    parts = PurePosixPath(path.replace("\\", "/")).parts
+    is_inside = parts and parts[0] != "/" and ".." not in parts and ":" not in path and path.isprintable()
+    require(is_inside, f"{path!r} does not lie inside the suite")
+    return path

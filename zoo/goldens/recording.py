@@ -1,0 +1,79 @@
+"""What the modules near a failure take and give, in a run that follows the port only while it is right."""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor, nn
+
+from .explanations import Explanation
+from .measures import error_of, overlap
+from .replay import Replay
+from .routing import is_choices
+from .runs import UNSEEN, split_key
+
+
+class Recording:
+    """It must be made, and used, while the replay computes exactly. Its tensors have their batch axis."""
+
+    def __init__(self, replay: Replay, key: str, paths: Collection[str]) -> None:
+        """`key` is the failure's, and only the modules at `paths` are recorded."""
+        self.key = key
+        self.paths = paths
+        self.run = replay.run
+        self.given = replay.given(key, replay.exact[key])
+        self.inputs: dict[str, tuple[object, ...]] = {}
+        self.own_outputs: dict[str, Tensor] = {}  # before the port's take their place
+        self.finished_before: dict[str, int] = {}  # how many of the outputs there were when a module was called
+        self.twins: list[Explanation] = []  # how near each other tensor of the run is to the failing one
+        self._recorded: dict[str, Tensor] = {}
+        self.outputs: ChainMap[str, Tensor] = ChainMap({}, self._recorded)  # A trial's own stand in front.
+
+        earlier = set(replay.order[: replay.order.index(key)])
+        right_tensors = {name: values for name, values in replay.tensors.items() if name in earlier}
+        with self._watching_inputs():
+            Replay(self.run, right_tensors, replay.arithmetic).trace(self._record)
+
+    def start_trial(self) -> None:
+        self.outputs.maps[0].clear()
+
+    def follow_trial(self, key: str, output: Tensor) -> None:
+        if key in self._recorded:
+            self.outputs[key] = output[None]
+
+    def keys_before(self, key: str) -> list[str]:
+        """Those of its pass that had finished when the module was called."""
+        prefix, _ = split_key(key)
+        return [other for other in list(self._recorded)[: self.finished_before[key]] if split_key(other)[0] == prefix]
+
+    @contextmanager
+    def _watching_inputs(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for path in self.paths:
+                module = self.run.root.get_submodule(path)
+                stack.enter_context(module.register_forward_pre_hook(partial(self._record_input, path)))
+            yield
+
+    def _record_input(self, path: str, module: nn.Module, arguments: tuple[object, ...]) -> None:
+        if self.run.prefix != UNSEEN:
+            self.inputs[self.run.prefix + path] = arguments
+            self.finished_before[self.run.prefix + path] = len(self._recorded)
+
+    def _record(self, key: str, output: Tensor, forced: Tensor) -> None:
+        if split_key(key)[1] in self.paths:
+            self.own_outputs[key] = output[None]
+            self._recorded[key] = forced[None]
+        if key != self.key and not is_choices(key) and output.ndim > 0:
+            self._compare(key, output)
+
+    def _compare(self, key: str, output: Tensor) -> None:
+        is_same_module = split_key(key)[1] == split_key(self.key)[1]
+        may_be_last_row = is_same_module or split_key(key)[0] == split_key(self.key)[0]
+        if output.numel() != self.given.numel() and not may_be_last_row:
+            return
+        found = overlap(key, self.given, output.shape)
+        if found:
+            what = "a stale tensor" if is_same_module else "another tensor in its place"
+            error = error_of(key, found.values, output[found.region])
+            self.twins.append(Explanation(f"{what}: it equals {key}", error))
