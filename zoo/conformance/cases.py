@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from refzoo.loaders.families import FAMILIES
+from refzoo.loaders.families import FAMILIES, family_of
 from refzoo.loaders.registry import architecture_of
 from refzoo.models import DecoderConfig, HeadConfig, ModelConfig
-from refzoo.models.decoder import ExpertsConfig, WindowedConfig
+from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops import Llama3Scaling, LongRope, Yarn
 
 from . import extremes
@@ -93,20 +93,21 @@ def _shapes(base: ModelPlan) -> Iterator[CasePlan]:
     assert isinstance(config, DecoderConfig)
     fills_width = config.num_attention_heads * config.head_dim == config.hidden_size
     for name, heads, shared in (("own", 4, 4), ("one-shared", 4, 1), ("threes", 6, 2), ("eights", 16, 2)):
-        purpose = f"{heads} query heads on {shared} key/value heads"
+        purpose = f"{heads} query heads in groups of {heads // shared}"
         width = heads * config.head_dim if fills_width else config.hidden_size
         sizes = {"num_attention_heads": heads, "num_key_value_heads": shared, "hidden_size": width}
         yield _variant(base, f"heads-{name}", purpose, SHORT, **sizes)
     for name, is_tied in (("tied", True), ("untied", False)):
         purpose = "The output matrix is the embedding" if is_tied else "The output matrix is a tensor of its own"
         yield _variant(base, name, purpose, SHORT, tie_word_embeddings=is_tied)
-    widths = {"hidden_size": 104 if fills_width else 75, "intermediate_size": 101, "head_dim": 26, "vocab_size": 509}
+    widths = {"hidden_size": 104 if fills_width else 95, "intermediate_size": 101, "head_dim": 26, "vocab_size": 509}
     rope = replace(config.rope, width=config.rope.width and 6)
     yield _variant(base, "odd-widths", "Widths that fill no vector register", ACROSS_A_TILE, **widths, rope=rope)
     yield _variant(base, "deep", "Twelve layers, whose numbers sort otherwise as text", SHORT, **_deepened(config))
-    if isinstance(config, WindowedConfig):
-        windowed = {"sliding_window": 16, "full_layers": (0,)}
-        yield _variant(base, "window", "A sliding window of 16 in the second layer only", ACROSS_A_TILE, **windowed)
+    if windows := family_of(config).folder.windows:
+        full_layers = (0,) if windows.counts_full_layers else ()
+        purpose = "A sliding window of 16, in the second layer only" if full_layers else "A sliding window of 16"
+        yield _variant(base, "window", purpose, ACROSS_A_TILE, sliding_window=16, full_layers=full_layers)
     if isinstance(config, ExpertsConfig):
         yield _variant(base, "one-expert", "Each token takes one expert", SHORT, num_experts_per_tok=1)
         yield _variant(base, "many-experts", "Most of 40 experts get no token", SHORT, num_experts=40)
@@ -157,7 +158,7 @@ def _block_types(base: ModelPlan) -> Iterator[CasePlan]:
     wide = small_config(FAMILIES[base.config.model_type].tiny, fills_blocks=True)
     for kind in BLOCK_TYPES:
         name = f"type-{kind.lower()}"
-        yield CasePlan(name, f"Matrices in {kind}", ModelPlan(name, wide, kind=kind), SHORT)
+        yield CasePlan(name, f"Matrices in {kind}", ModelPlan(name, wide, kind=kind), (Request(5, 1),))
 
 
 def _texts(base: ModelPlan) -> Iterator[CasePlan]:
@@ -180,7 +181,7 @@ def _of_a_head(base: ModelPlan) -> Iterator[CasePlan]:
     for tokens in (130, 520):
         yield CasePlan(f"length-{tokens}", "An input that is split into chunks", base, (Request(tokens),))
     for name, family in FAMILIES.items():
-        if name != config.backbone.model_type:
+        if family.decision_names and name != config.backbone.model_type:  # Other programs know heads on these.
             below = replace(small_config(family.tiny), tie_word_embeddings=True)
             yield _variant(base, f"on-{name}", f"The head on a {name} backbone", several[:1], backbone=below)
     yield CasePlan("type-q8_0", "Matrices in Q8_0", replace(base, name="type-q8_0", kind="Q8_0"), several[:1])

@@ -12,7 +12,6 @@ from refzoo.loaders.families import family_of
 from refzoo.loaders.registry import architecture_of
 from refzoo.loaders.saving import FLOAT_KINDS
 from refzoo.models import CausalLM, DecoderConfig, HeadConfig, ModelConfig, backbone_of
-from refzoo.models.decoder import ExpertsConfig, WindowedConfig
 
 from ..loading import LoadedModel
 from ..text.tiny_tokenizer import tiny_text_tokenizer
@@ -22,10 +21,35 @@ from .texts import TEMPLATE, WORDS
 
 Config = TypeVar("Config", bound=ModelConfig)
 FORMATS = ("gguf", "folder")
-SMALL_SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 32}
-# Every row of every matrix is then a whole block of 256 values.
-BLOCK_SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
-BLOCK_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 3, "num_experts_per_tok": 2}
+# A config takes those of these fields that it has.
+SMALL_SIZES: dict[str, object] = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "sliding_window": None,  # A GGUF cannot hold one, so a window has a case of its own.
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+    "layer_types": ("linear_attention", "full_attention"),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+# With these, the rows of the matrices are whole blocks of 256 values.
+BLOCK_SIZES: dict[str, object] = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "moe_intermediate_size": 256,
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "tie_word_embeddings": True,
+}
 
 
 @dataclass(frozen=True)
@@ -42,14 +66,13 @@ def small_config(config: Config, fills_blocks: bool = False) -> Config:
         return cast(Config, replace(config, backbone=small_config(config.backbone)))
     if not isinstance(config, DecoderConfig):
         return config
-    sizes: dict[str, int | None] = dict(BLOCK_SIZES if fills_blocks else SMALL_SIZES)
+    sizes = SMALL_SIZES | BLOCK_SIZES if fills_blocks else dict(SMALL_SIZES)
+    if fills_blocks and "layer_types" not in vars(config):
+        sizes["num_hidden_layers"] = 1  # All layers are of one kind.
     if family_of(config).gguf.needs_even_heads and not fills_blocks:
-        sizes["head_dim"] = SMALL_SIZES["hidden_size"] // SMALL_SIZES["num_attention_heads"]
-    if isinstance(config, ExpertsConfig) and fills_blocks:
-        sizes |= BLOCK_EXPERTS
-    if isinstance(config, WindowedConfig):
-        sizes["sliding_window"] = None  # A GGUF cannot hold one, so a window has a case of its own.
-    return replace(config, **sizes)  # type: ignore[arg-type]
+        sizes["head_dim"] = 16
+    own = {name: size for name, size in sizes.items() if name in vars(config)}
+    return replace(config, **own)  # type: ignore[arg-type]
 
 
 def write_model(plan: ModelPlan, folder: Path, seed: int) -> dict[str, Path]:
@@ -71,10 +94,9 @@ def write_model(plan: ModelPlan, folder: Path, seed: int) -> dict[str, Path]:
 
 
 def _fits_a_gguf(config: ModelConfig) -> bool:
-    """A file with factors that llama.cpp leaves out in this family would fail every port that follows it."""
+    """A file with a setting that llama.cpp leaves out would fail every port that follows it."""
     backbone = backbone_of(config)
-    has_factors = backbone and (backbone.rope.llama3 or backbone.rope.longrope)
-    if backbone and has_factors and not family_of(backbone).gguf.applies_rope_factors:
+    if backbone and family_of(backbone).gguf.not_applied(backbone):
         return False
     return not architecture_of(config).lost_in_gguf(config)
 

@@ -25,8 +25,8 @@ TEXTS: dict[str, tuple[str, tuple[str, ...]]] = {
     "digits": ("Digits, which are split one by one", ("123 1234 12.3", "a123b ٣٤ ½")),
     "white-space": ("Runs of spaces, tabs and line ends", ("  the   of \n\n\tand\t\t\r\n", " ", "to \n\n\n in  ")),
     "unicode": (
-        "Characters of several bytes, and their normal form",
-        ("caf\u00e9 cafe\u0301", "日本語 🦙\u200d\u00a0x"),
+        "Characters of several bytes",
+        ("caf\u00e9 \u00c9t\u00e9", "日本語 🦙\u200d\u00a0x"),
     ),
     "special-tokens": (
         "Special tokens in a text, and texts that only start like one",

@@ -65,25 +65,25 @@ class Causes:
             )
         if "fault" in failure:
             return Diagnosis(replay, failure).overflow_cause() or _not_diagnosed(failure)
-        diagnosis = Diagnosis(replay, failure, {line["name"] for line in self.lines if not line["passed"]})
+        diagnosis = Diagnosis(replay, failure)
         return (
             unseen_tokens_cause(replay, self.lines, self.earlier_ids)
             or wrong_token_cause(replay, failure)
             or further_block_cause(replay, failure, self.port_tensors)
             or diagnosis.cause()
-            or self._from_fewer_tensors()
+            or self._from_fewer_tensors(diagnosis.budget)
             or unloaded_head_cause(replay, failure)
-            or self._hints(diagnosis.is_wide)
+            or self._hints(diagnosis)
         )
 
-    def _from_fewer_tensors(self) -> str | None:
+    def _from_fewer_tensors(self, budget: float) -> str | None:
         """A port's inner tensors may hold other things than ours, and so hide a mistake that its outputs show."""
-        for tensors in self._coarser_views():
+        for tensors in self._coarser_views() if budget > 0 else ():
             replay = Replay(self.replay.run, tensors, self.replay.arithmetic, self.replay.tolerances)
             failure = first_wrong(replay.judge())
             if failure is None or "fault" in failure or is_choices(failure["name"]):
                 continue
-            if cause := Diagnosis(replay, failure).cause():
+            if cause := Diagnosis(replay, failure, budget).cause():
                 return cause
         return None
 
@@ -109,9 +109,11 @@ class Causes:
                 seen = len(tensors)
                 yield tensors
 
-    def _hints(self, is_wide: bool) -> str:
+    def _hints(self, diagnosis: Diagnosis) -> str:
         advice = f"{NO_FIT}; check this step's code, and that the port loads the same weights."
-        if is_wide:
+        if diagnosis.budget <= 0:
+            advice = f"{NO_FIT} among those tried; a shorter input would leave time for all."
+        if diagnosis.is_wide:
             advice = f"{NO_FIT} in the places tried; give more of the port's tensors to narrow the search."
         run = self.replay.run
         exact = self.replay.exact[self.key]

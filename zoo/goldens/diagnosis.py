@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import product
@@ -24,11 +24,14 @@ from .mistakes import MISTAKES
 from .mistakes.mistake import Mistake, Setting, planted
 from .recording import Recording
 from .replay import Replay
+from .routing import is_choices
 from .rules import derived_mistakes
 from .rules.scene import NEIGHBOURS, Scene, neighbour
 from .runs import split_key
 
 BLOCK_BUDGET = 10_000  # One diagnosis runs no more blocks, though a candidate with few tensors leaves many to try.
+SHORT_PROMPT = 128  # tokens
+LATE_POSITION = 64  # A failure that starts this late is first sought among the mistakes at a boundary.
 MOST_RECORDED = 2**13  # tokens times suspected blocks; past it, the rules' recording would take too much memory
 # Each search is a width of scope, as an index of the groupings, and whether it tries the rules' mistakes or the list's.
 SEARCHES = ((0, False), (0, True), (1, False), (2, False), (2, True), (3, False))
@@ -72,8 +75,8 @@ def _scopes(paths: Sequence[str], grouping: Grouping) -> list[Scope]:
 
 
 class Diagnosis:
-    def __init__(self, replay: Replay, failure: Line, wrong_keys: Collection[str] = ()) -> None:
-        self.wrong_keys = wrong_keys
+    def __init__(self, replay: Replay, failure: Line, budget: float = BLOCK_BUDGET) -> None:
+        self.wrong_keys = replay.wrong_keys
         self.recording: Recording | None = None
         self.replay = replay
         self.run = replay.run
@@ -81,15 +84,18 @@ class Diagnosis:
         self.key = failure["name"]
         self.prefix, self.path = split_key(self.key)
         self.modules = callable_modules(self.run.root)
-        self.budget = BLOCK_BUDGET
+        self.budget = budget
         self.can_fit = self.path not in self.run.short_paths
         unchecked = self._unchecked_paths()
         self.suspected_blocks = {self._block_of(path) for path in unchecked} - {""}
+        cleared = self._cleared_paths()
         self.suspects = [
             path
             for path in self.modules
-            if self._block_of(path) in self.suspected_blocks or any(_lies_in(inner, path) for inner in unchecked)
+            if (self._block_of(path) in self.suspected_blocks or any(_lies_in(inner, path) for inner in unchecked))
+            and path not in cleared
         ]
+        self.trial_cost = self._trial_cost()
 
     def cause(self) -> str | None:
         exact = self.replay.exact[self.key]
@@ -105,7 +111,7 @@ class Diagnosis:
     @property
     def is_wide(self) -> bool:
         """Whether more of the port's tensors would narrow the search."""
-        return self.budget <= 0 or len(self.suspected_blocks) > 1
+        return len(self.suspected_blocks) > 1
 
     def _from_trials(self, by_layout: list[Explanation]) -> str | None:
         # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
@@ -158,7 +164,7 @@ class Diagnosis:
         return None
 
     def _loses_as_much(self, trial: Trial) -> bool:
-        output = self._failing_output(trial)
+        output = self._output_at(self.key, trial)
         found = None if output is None else overlap(self.key, self.replay.tensors[self.key], output.shape)
         if output is None or found is None:
             return False
@@ -181,6 +187,22 @@ class Diagnosis:
                 unchecked.append(path)
         return unchecked
 
+    def _cleared_paths(self) -> set[str]:
+        """The modules that cannot have made the failure: the port's output of them is right, or they run after it."""
+        place = self.replay.order.index(self.key)
+        in_pass = [key for key in self.replay.order if split_key(key)[0] == self.prefix]
+        later = set(self.replay.order[place + 1 :])
+        paths = {split_key(key)[1] for key in in_pass if key in later or key in self.replay.tensors}
+        has_state = has_trait(self.key, Trait.READS_A_STATE)  # A later module of an earlier pass may have spoilt it.
+        return set() if has_state else {path for path in paths if not _lies_in(self.path, path)}
+
+    def _trial_cost(self) -> float:
+        """In runs of one block on a short prompt."""
+        passes = self.run.inputs.passes()
+        tokens = len(passes[""].ids)
+        later_passes = list(passes).index(self.prefix)
+        return max(1, len(self.suspected_blocks)) * (1 + later_passes / 4 + (tokens / SHORT_PROMPT) ** 2)
+
     def _block_of(self, path: str) -> str:
         """The path of the block that a module lies in, or ""."""
         return next((block for block in self.run.blocks if _lies_in(path, block)), "")
@@ -191,16 +213,21 @@ class Diagnosis:
     def _trials(self, mistakes: Sequence[Mistake], grouping: Grouping, tried: Sequence[Grouping]) -> Iterator[Trial]:
         """Each mistake with each of its values, in each scope that the groupings already `tried` did not give."""
         is_step = STEPS.number(self.prefix) is not None
+        if self.run.inputs.start_of(self.key) + (self.failure.get("from_position") or 0) >= LATE_POSITION:
+            mistakes = sorted(mistakes, key=lambda mistake: mistake.values_at is None)
+        in_this_pass = []
         for mistake in mistakes:
             if mistake.overflows or (mistake.in_steps and not is_step):
                 continue
             paths = self._suspects_for(mistake)
             old_scopes = {scope for earlier in tried for scope in _scopes(paths, earlier)}
             new_scopes = [scope for scope in _scopes(paths, grouping) if scope not in old_scopes]
-            # A port may have other code for its cached steps than for the prompt.
-            passes = (None, self.prefix) if is_step and not mistake.in_steps else (None,)
-            for scope, value, only_pass in product(new_scopes, self._values_of(mistake), passes):
-                yield Trial(mistake, scope, value, only_pass)
+            for scope, value in product(new_scopes, self._values_of(mistake)):
+                yield Trial(mistake, scope, value, None)
+                # A port may have other code for its cached steps than for the prompt.
+                if is_step and not mistake.in_steps:
+                    in_this_pass.append(Trial(mistake, scope, value, self.prefix))
+        yield from in_this_pass
 
     def _suspects_for(self, mistake: Mistake) -> Scope:
         return tuple(path for path in self.suspects if mistake.applies_to(self.run, path, self.modules[path]))
@@ -224,6 +251,8 @@ class Diagnosis:
         starts: dict[Trial, Outcome] = {}  # the best value so far, for each fitted mistake in each place
         for trial in progress("Searching for the cause", "mistakes", trials):
             outcome = self._try(trial)
+            if outcome.error <= self.failure["limit"] and self._fails_the_next_step(trial):
+                continue
             explanations.append(self._explain(outcome))
             if is_conclusive(outcome.error, self.failure):
                 return best_cause(explanations, self.failure)
@@ -235,6 +264,15 @@ class Diagnosis:
         if not best_cause(explanations, self.failure):
             explanations += [self._explain(self._fit(start.trial)) for start in starts.values()]
         return best_cause(explanations, self.failure)
+
+    def _fails_the_next_step(self, trial: Trial) -> bool:
+        """One step is one row, which several mistakes may give. The next wrong one tells them apart."""
+        later = (key for key in self.replay.exact if key in self.wrong_keys and split_key(key)[1] == self.path)
+        key = next((key for key in later if key != self.key), None)
+        if key is None or STEPS.number(self.key) is None or trial.only_pass or trial.mistake.rounds:
+            return False
+        output = self._output_at(key, trial)
+        return output is not None and self._is_over_its_limit(key, output)
 
     def _explain(self, outcome: Outcome) -> Explanation:
         trial = outcome.trial
@@ -256,8 +294,8 @@ class Diagnosis:
     def _try(self, trial: Trial) -> Outcome:
         if self.budget <= 0:
             return Outcome(trial)
-        self.budget -= max(1, len(self.suspected_blocks))
-        output = self._failing_output(trial)
+        self.budget -= self.trial_cost
+        output = self._output_at(self.key, trial)
         if output is None:
             return Outcome(trial)
         found = overlap(self.key, self.replay.given(self.key, output), output.shape)
@@ -284,16 +322,20 @@ class Diagnosis:
         is_wrong = position_errors(self.key, theirs, exact) > self.failure["limit"]
         return undecided if (is_wrong & ~undecided).any() else None
 
-    def _failing_output(self, trial: Trial) -> Tensor | None:
-        """Our own output at the failing key, with the mistake made."""
+    def _output_at(self, wanted: str, trial: Trial) -> Tensor | None:
+        """Our own output, with the mistake made. None if that spoils a pass that the port has right."""
         reached = None
 
         def stop(key: str, output: Tensor, forced: Tensor) -> None:
             nonlocal reached
             if self.recording:
                 self.recording.follow_trial(key, forced)
-            if key == self.key:
+            if key == wanted:
                 reached = output
+                raise _Reached
+            is_right_in_port = key in self.replay.exact and key not in self.wrong_keys
+            can_refute = is_right_in_port and split_key(key)[1] == self.path and not trial.mistake.fitted
+            if can_refute and self._is_over_its_limit(key, output):
                 raise _Reached
 
         if self.recording:
@@ -301,6 +343,12 @@ class Diagnosis:
         with planted(self.run, trial.mistake, trial.scope, trial.value, trial.only_pass), suppress(_Reached):
             self.replay.trace(stop)
         return reached
+
+    def _is_over_its_limit(self, key: str, output: Tensor) -> bool:
+        found = overlap(key, self.replay.given(key, output), output.shape)
+        if found is None or is_choices(key):
+            return False
+        return error_of(key, found.values, output[found.region]) > self.replay.limits.get(key, math.inf)
 
     def _fit(self, start: Trial) -> Outcome:
         """The secant method, for as long as the error falls fast."""

@@ -45,6 +45,8 @@ class Replay:
         self.order: list[str] = []  # every key that ran, the candidate's or not
         self.exact: dict[str, Tensor] = {}  # what each of the candidate's tensors should be, given those before it
         self.block_outputs: dict[str, Tensor] = {}  # These let a diagnosis skip the blocks that it does not suspect.
+        self.limits: dict[str, float] = {}  # those of the latest verdicts
+        self.wrong_keys: set[str] = set()
         self.guesses: Guesses = {}  # These are followed wherever they are a near tie.
         self.tie_limits: dict[str, float] = {}  # the limit of each router's logits, by the key of its choices
         self.routes: dict[str, Route] = {}  # those of the latest trace
@@ -62,7 +64,10 @@ class Replay:
         self.tie_limits = {
             key: self._limit(logits_key(key), route.logits, noise[key]) for key, route in self.exact_routes.items()
         }
-        return [self._verdict(key, noise[key]) for key in self.exact]
+        lines = [self._verdict(key, noise[key]) for key in self.exact]
+        self.limits = {line["name"]: line["limit"] for line in lines}
+        self.wrong_keys = {line["name"] for line in lines if not line["passed"]}
+        return lines
 
     def record_exactly(self) -> None:
         self.order = []

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from refzoo.loaders.containers.stored import Stored
-from refzoo.loaders.edits import is_exactly
 from refzoo.ops.blocks import FORMATS, Fields, block_size, values_of
 
 from ...fast.packed import Packed
@@ -150,7 +149,7 @@ def _wrongly_unpacked(kind: str, site: Site[nn.Linear | nn.Embedding, str], x: T
 
 
 def _has_kind(kind: str, run: Run, module: nn.Module) -> bool:
-    return kind in run.stored_kinds and is_exactly(module, nn.Linear, nn.Embedding)
+    return kind in run.stored_kinds
 
 
 MISTAKES = tuple(

@@ -14,13 +14,20 @@ from .attention import seeing
 from .mistake import Mistake, Site
 
 USUAL_SIZES = (32, 64, 128, 16, 256, 8, 512, 4, 1024, 2048)  # Of sizes that give the same tensor, the first is named.
+LIKELY_TILES = 2  # Where a failure starts at a usual size, it hardly lies behind more boundaries than these.
 Visible = Callable[[Tensor, Tensor, int], Tensor]  # from the queries' slots [T, 1], the keys' [S] and a size
 
 
 def sizes_up_to(first_wrong: int) -> list[int]:
     """A boundary lies at or before the first wrong position. Rounding may hide it for a while."""
     usual = [size for size in USUAL_SIZES if size <= first_wrong + 1]
+    if first_wrong in usual:
+        usual = [size for size in usual if size * LIKELY_TILES >= first_wrong]
     return list(dict.fromkeys([*usual, first_wrong] if first_wrong > 1 else usual))
+
+
+def _usual_sizes_up_to(first_wrong: int) -> list[int]:
+    return [size for size in sizes_up_to(first_wrong) if size in USUAL_SIZES]
 
 
 def _hiding(cause: str, visible: Visible, in_steps: bool = False) -> Mistake:
@@ -71,11 +78,20 @@ def _not_rescaled(part: str) -> Callable[..., Tensor]:
     return wrong
 
 
+def _lost_in_growing(site: Site[Attention, int], q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> Tensor:
+    is_later = torch.arange(k.shape[1], device=k.device) >= site.value
+    kept = is_later[:, None, None]
+    without_hooks = Attention(site.module.scale)
+    return without_hooks(q, k * kept, v * kept, *masks).where(
+        is_later[-q.shape[1] :, None], site.right(q, k, v, *masks)
+    )
+
+
 def _at_positions(cause: str, moved: Callable[[Tensor, int], Tensor]) -> Mistake:
     def wrong(site: Site[Rotate, int], x: Tensor, rotation: Rotation) -> Tensor:
         return site.right(x, site.rope.forward(moved(rotation.positions, site.value), x.dtype))
 
-    return Mistake(cause, Rotate, wrong, values_at=sizes_up_to, needs_rope=True)
+    return Mistake(cause, Rotate, wrong, values_at=_usual_sizes_up_to, needs_rope=True)
 
 
 def _without_tail(site: Site[nn.Linear, int], x: Tensor) -> Tensor:
@@ -91,6 +107,12 @@ RING = _hiding(
     in_steps=True,
 )
 MISTAKES = (
+    _in_tiles(
+        "a cache that loses its content when it grows past {:,} slots",
+        Attention,
+        _lost_in_growing,
+        values_at=sizes_up_to,
+    ),
     _hiding("attention that sees only the first {:,} keys", lambda own, slots, size: slots < size),
     _hiding(
         "attention that sees only its own chunk of {:,} tokens, and not the cache before it",
@@ -132,7 +154,7 @@ MISTAKES = (
         lambda positions, size: positions + positions // size * size,
     ),
     Mistake(
-        "a product that drops the inputs past the last multiple of {:,}",
+        "a product that drops the tail of each row, as with whole groups of {:,}",
         nn.Linear,
         _without_tail,
         (32, 16, 8, 64, 128, 256, 4, 2),

@@ -44,6 +44,10 @@ def _other_scale(site: Site[Rotate, float], x: Tensor, rotation: Rotation) -> Te
     return turn_by(replace(site.rope.config, scale=site.value), x, rotation)
 
 
+def _scaled_twice(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return turn_by(replace(site.rope.config, scale=site.rope.config.scale**2), x, rotation)
+
+
 def _shifted(site: Site[Rotate, int], x: Tensor, rotation: Rotation) -> Tensor:
     return _turn_at(site, x, rotation.positions + site.value)
 
@@ -126,6 +130,7 @@ MISTAKES = (
         "a RoPE base (theta) of {:,.0f}", Rotate, _other_base, (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7), fitted=True
     ),
     _mistake("RoPE without the checkpoint's scale (YaRN, Llama 3 or linear)", Rotate, _unscaled),
+    _mistake("RoPE's linear scale applied twice", Rotate, _scaled_twice),
     _mistake("a RoPE frequency scale of {:.4g}", Rotate, _other_scale, (0.125, 0.25, 0.5, 0.9, 2.0, 4.0), fitted=True),
     _mistake("RoPE positions off by {:+d}", Rotate, _shifted, (1, -1, 2)),
     _mistake("RoPE positions that stay at 0", Rotate, _at_zero),

@@ -105,7 +105,8 @@ class Scene:
                     changes[WHOLE](call, site.right, x, *arguments) if WHOLE in changes else site.right(x, *arguments)
                 )
 
-        blocks = "|".join(map(re.escape, self.blocks))
+        suspected = [block for block in self.blocks if any(path_of(block, role) in self.suspects for role in changes)]
+        blocks = "|".join(map(re.escape, suspected))
         return Mistake(cause, nn.Module, wrong, paths=f"^({blocks})$", only_if=fits, in_steps=in_steps)
 
 
