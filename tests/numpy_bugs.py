@@ -420,3 +420,151 @@ BUGS = [
     SigmoidOverflow,
     ExtraBos,
 ]
+
+
+# A second sample, chosen in the same way
+
+
+class QuantisedEmbeddingSkipped(Qwen3):
+    """The loader skips an embedding that is quantised, so its table stays as it was allocated, all zeros.
+
+    https://github.com/sgl-project/sglang/pull/38363
+    """
+
+    def dequantize(self, tensor):
+        values = super().dequantize(tensor)
+        block_size, _ = GGML_QUANT_SIZES[tensor.tensor_type]
+        return np.zeros_like(values) if tensor.name == "token_embd.weight" and block_size > 1 else values
+
+
+class Q6KUnsignedScales(Qwen3):
+    """The signed scales of a Q6_K block's groups are read as unsigned, so a negative one is 256 too high.
+
+    https://github.com/vllm-project/vllm/pull/48926
+    """
+
+    def dequantize(self, tensor):
+        if not is_type(tensor, "Q6_K"):
+            return super().dequantize(tensor)
+        tensor, blocks = writable(tensor)
+        scales = blocks[:, 192:208].copy()
+        blocks[:, 192:208] = 1
+        unscaled = super().dequantize(tensor)
+        return (unscaled.reshape(-1, 16) * scales.reshape(-1, 1)).reshape(unscaled.shape)
+
+
+class NormAcrossHeads(Qwen3):
+    """The norm of queries and keys takes one mean over all of a token's heads, and not one for each.
+
+    https://github.com/vllm-project/vllm/pull/16311
+    """
+
+    def norm(self, x, weight):
+        rows = x.reshape(len(x), -1)
+        return super().norm(rows, np.tile(weight, rows.shape[1] // len(weight))).reshape(x.shape)
+
+
+class PartialRopeByHeadWidth(Qwen3):
+    """A partial RoPE turns the right number of pairs, but takes their frequencies and partners from the whole head.
+
+    https://github.com/pie-project/pie/issues/602
+    """
+
+    def setting(self, key, default=None):
+        return self.head_dim if key == "rope.dimension_count" else super().setting(key, default)
+
+    def frequencies(self):
+        pairs = super().setting("rope.dimension_count", self.head_dim) // 2
+        return super().frequencies() * (np.arange(self.head_dim // 2) < pairs)
+
+
+class LongRopeByCapacity(Qwen3):
+    """LongRoPE's factors are chosen by the size of the cache, so a short request gets the long ones.
+
+    https://github.com/ggml-org/llama.cpp/issues/24823
+    """
+
+    def __init__(self, file, longest):
+        super().__init__(file, longest)
+        self.longest = self.capacity
+
+
+class HeadsMergedUntransposed(Qwen3):
+    """Attention's output is reshaped to a row for each token while the heads are still its first axis.
+
+    https://github.com/jsbaan/transformer-from-scratch/pull/6
+    """
+
+    def attend(self, q, keys, values):
+        return super().attend(q, keys, values).reshape(q.shape).transpose(1, 0, 2).reshape(len(q), -1)
+
+
+class UnwantedWindow(Qwen3):
+    """A sliding window of 4,096 tokens is applied, though the model has it turned off.
+
+    https://github.com/huggingface/transformers/issues/38002
+    """
+
+    def visible(self, key_slots):
+        return super().visible(key_slots) & (key_slots > self.slots[:, None] - 4096)
+
+    def raise_peak(self, peak, scores):
+        # The window can hide all of the first tile, and a peak of minus infinity would then give NaN.
+        return np.maximum(super().raise_peak(peak, scores), np.finfo(np.float32).min)
+
+
+class RotatedOnlyInCache(Qwen3):
+    """Rotated keys are written only to the cache, so a chunk of a prompt attends to its own keys unrotated.
+
+    https://github.com/kvcache-ai/sglang/pull/66
+    """
+
+    def rotate(self, x):
+        self.unrotated = x  # The keys are rotated after the queries, so they are what is kept.
+        return super().rotate(x)
+
+    def attend(self, q, keys, values):
+        if len(self.slots) > 1:
+            keys = keys.copy()
+            keys[self.slots] = self.unrotated
+        return super().attend(q, keys, values)
+
+
+class SiluOnUp(Qwen3):
+    """SwiGLU gets its arguments in the wrong order, so the activation goes on the up projection.
+
+    https://github.com/ml-explore/mlx-lm/pull/767
+    """
+
+    def feed_forward(self, x, layer):
+        name = f"model.layers.{layer}"
+        x = self.dump(f"{name}.post_attention_layernorm", self.norm(x, self.weights[f"blk.{layer}.ffn_norm"]))
+        gate, up = np.split(self.product(x, self.weights[f"blk.{layer}.ffn_gate_up"]), 2, axis=1)
+        self.dump(f"{name}.mlp.gate_proj", gate)
+        self.dump(f"{name}.mlp.up_proj", up)
+        x = self.dump(f"{name}.mlp.gated", self.silu(up) * gate)
+        return self.dump(f"{name}.mlp.down_proj", self.product(x, self.weights[f"blk.{layer}.ffn_down"]))
+
+
+class FinalNormSkipped(Qwen3):
+    """The last block's output goes to the output matrix without the final norm.
+
+    https://github.com/awslabs/keys_values/issues/139
+    """
+
+    def norm(self, x, weight):
+        return x if weight is self.weights["output_norm"] else super().norm(x, weight)
+
+
+LATER_BUGS = [
+    QuantisedEmbeddingSkipped,
+    Q6KUnsignedScales,
+    NormAcrossHeads,
+    PartialRopeByHeadWidth,
+    LongRopeByCapacity,
+    HeadsMergedUntransposed,
+    UnwantedWindow,
+    RotatedOnlyInCache,
+    SiluOnUp,
+    FinalNormSkipped,
+]
