@@ -6,13 +6,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 
 import refzoo
 from helpers import ROOT
 
-pytestmark = [pytest.mark.oracle, pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")]
+pytestmark = pytest.mark.oracle
 
 EXAMPLES = ROOT / "examples"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
@@ -32,14 +30,7 @@ def norm_port(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def golden(tiny, tmp_path_factory):
-    path = tmp_path_factory.mktemp("golden") / "golden.safetensors"
-    refzoo.golden(tiny("qwen3"), path, prompt=PROMPT, steps=1)
-    tensors = load_file(path)
-    if IDS not in tensors:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata()
-        save_file({**tensors, IDS: np.array(PROMPT, np.int32)}, path, metadata)
-    return path
+    return refzoo.golden(tiny("qwen3"), tmp_path_factory.mktemp("golden") / "golden", prompt=PROMPT, steps=1)
 
 
 @pytest.fixture

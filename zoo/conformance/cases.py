@@ -17,7 +17,7 @@ from .texts import CHATS, TEXTS
 BOUNDARIES = (8, 16, 32, 64, 128, 256, 512)  # the usual sizes of tiles and chunks
 STEPS = 2
 FAR_STEPS = 130
-LATE = 2060  # float16 holds whole numbers only up to 2,048.
+LATE = 4100  # Default windows and contexts end at 4,096, and float16's whole numbers at 2,048.
 # An encoder halves its frames of 10 ms three times, so these lie about 8, 32 and 64 states.
 CLIP_FRAMES = (9, 63, 64, 65, 255, 256, 257, 513)
 
@@ -79,7 +79,7 @@ def _decoding(base: ModelPlan) -> Iterator[CasePlan]:
     for size in (32, 64, 256, 512):
         yield CasePlan(f"decode-across-{size}", f"Cached steps across position {size}", base, (Request(size - 2, 4),))
     yield CasePlan("decode-far", f"{FAR_STEPS} cached steps in a row", base, (Request(3, FAR_STEPS),))
-    purpose = "Positions past 2,048, where 16-bit angles and small caches or tables give out"
+    purpose = "Positions past 4,096, where 16-bit angles, default windows and small caches give out"
     yield CasePlan("late-positions", purpose, base, (Request(LATE, STEPS),))
 
 

@@ -61,14 +61,16 @@ GGML = Arithmetic("ggml", torch.float32, ggml=True, half_attention=True)
 GGML_FLOAT32_CACHE = Arithmetic("ggml", torch.float32, margin=64, ggml=True)
 # The imitation is the coarsest of the usual schemes, so it needs less of a margin.
 INT8 = Arithmetic("int8", torch.float32, margin=4, int8=True)
-ARITHMETICS = {arithmetic.name: arithmetic for arithmetic in (FLOAT32, FLOAT16, BFLOAT16, GGML, INT8)}
+# A golden records the noise of these. That of int8 would take as long again to measure.
+RECORDED = {arithmetic.name: arithmetic for arithmetic in (FLOAT32, FLOAT16, BFLOAT16, GGML)}
+ARITHMETICS = RECORDED | {INT8.name: INT8}
 CACHE_TYPES = {
     cache.name: cache
     for cache in (
         CacheType(FLOAT16.name, partial(_through, torch.float16), FLOAT16.name),
         CacheType(BFLOAT16.name, partial(_through, torch.bfloat16), BFLOAT16.name),
-        CacheType("q8_0", partial(_in_blocks, 127, 32), INT8.name),
-        CacheType("int8", partial(_in_blocks, 127, None), INT8.name),
+        CacheType("q8_0", partial(_in_blocks, 127, 32), BFLOAT16.name),
+        CacheType("int8", partial(_in_blocks, 127, None), BFLOAT16.name),
         CacheType("fp8", partial(_through, torch.float8_e4m3fn)),
         CacheType("q4_0", partial(_in_blocks, 8, 32)),
     )

@@ -16,7 +16,7 @@ from .inputs import PassNames
 from .numpy_files import is_bfloat16, read_numpy, require_real
 
 HIDDEN_STATES = "hidden_states"
-CACHE = "past_key_values"  # transformers' output has it, and it is no array
+CACHE_KEYS = ("past_key_values", "cache")  # transformers' output has one, which is no array.
 
 
 @runtime_checkable
@@ -58,7 +58,7 @@ def from_mapping(tensors: Mapping[str, object], pass_names: PassNames) -> dict[s
     for key, given in tensors.items():
         name = str(key)
         with blame(repr(key)):
-            if name.endswith(CACHE):
+            if name in CACHE_KEYS:
                 found[name] = torch.empty(0)  # It is named as ignored.
             elif name.endswith(HIDDEN_STATES) and isinstance(given, list | tuple) and _are_calls(given):
                 found |= _hidden_states(name, given, pass_names)

@@ -253,7 +253,7 @@ class Comparing:
             judge = replace(self.judge, arithmetic=arithmetic, notes=[], turns=dict(self.judge.turns))
             try:
                 return (judge.by_replay(self.model) if self.model else judge.end_to_end()).lines
-            except RefzooError:  # An early golden records no noise for it.
+            except RefzooError:  # The golden records no noise for it.
                 return []
 
         return coarser_arithmetic(self.judge.arithmetic, self.finding.lines, self.golden.about.model.is_gguf, lines_in)

@@ -31,7 +31,7 @@ from ..records import read_document
 from ..speech.audio import Audio
 from ..terminal import inert_line
 from ..text.language import Chat, Prompt
-from .arithmetic import ARITHMETICS, FLOAT32, FLOAT64, Arithmetic
+from .arithmetic import FLOAT32, FLOAT64, RECORDED, Arithmetic
 from .arrays import ArrayLike, read_array
 from .computing import computing
 from .ggml_products import ggml_product
@@ -146,7 +146,7 @@ def _write(run: Run, path: Path, dtype: torch.dtype, patterns: Patterns | None, 
     if size > LARGE:
         warnings.warn(f"{path} will take {human_size(size)}; patterns (--only) select fewer tensors", stacklevel=3)
     pooled = run.pooled
-    noise = {name: _noise(run, tensors, pooled, dtype, arithmetic) for name, arithmetic in ARITHMETICS.items()}
+    noise = {name: _noise(run, tensors, pooled, dtype, arithmetic) for name, arithmetic in RECORDED.items()}
     about = {
         "task": run.model.task,
         "model": _describe(run.model, may_be_edited),

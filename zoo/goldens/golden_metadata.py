@@ -11,7 +11,7 @@ from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.dtypes import KINDS, dtype_name
 from refzoo.ops.errors import require
 
-from .arithmetic import ARITHMETICS, INT8
+from .arithmetic import RECORDED
 from .inputs import Inputs, Pass, is_figure
 from .key_traits import Trait, has_trait
 from .routing import is_choices, logits_key
@@ -119,8 +119,7 @@ def _order(about: Settings, stored: Mapping[str, Stored]) -> list[str]:
 
 
 def _all_noise(noise: Settings, order: list[str]) -> dict[str, dict[str, float | None]]:
-    """Early goldens have none for int8."""
-    return {name: _noise(noise, name, order) for name in ARITHMETICS if name in noise or name != INT8.name}
+    return {name: _noise(noise, name, order) for name in RECORDED}
 
 
 def _noise(noise: Settings, arithmetic: str, order: list[str]) -> dict[str, float | None]:

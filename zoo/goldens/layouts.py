@@ -43,6 +43,7 @@ class Layouts:
         """Those that name one mistake, the likelier first."""
         given, exact = self.given, self.exact
         guesses = [
+            Guess("a tensor that was never written: it is all zeros", exact * 0),
             *_other_layouts(exact, head_dim),
             Guess("log-probabilities, in place of logits", exact.log_softmax(-1)),
             _scaled(given, exact, has_trait(self.key, Trait.NORM)),
@@ -78,9 +79,7 @@ def _unwritten(given: Tensor, exact: Tensor, start: int) -> Iterator[Guess]:
     """`given` is [positions, channels]."""
     is_zero = given == 0
     rows, channels = is_zero.all(1), is_zero.all(0)
-    if rows.all():
-        yield Guess("a tensor that was never written: it is all zeros", exact * 0)
-    elif rows.any():
+    if rows.any():
         cause = f"rows of zeros that were never written, at position {spans(rows, start)}"
         yield Guess(cause, (exact.flatten(1) * ~rows[:, None]).view_as(exact))
     elif channels.any():

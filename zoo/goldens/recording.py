@@ -1,4 +1,4 @@
-"""What the modules near a failure take and give, in a run that follows the port only while it is right."""
+"""What the modules near a failure take and give, for the rules that derive mistakes from them."""
 
 from collections import ChainMap
 from collections.abc import Collection, Iterator
@@ -32,8 +32,9 @@ class Recording:
 
         earlier = set(replay.order[: replay.order.index(key)])
         right_tensors = {name: values for name, values in replay.tensors.items() if name in earlier}
+        Replay(self.run, right_tensors, replay.arithmetic).trace(self._compare)
         with self._watching_inputs():
-            Replay(self.run, right_tensors, replay.arithmetic).trace(self._record)
+            replay.trace(self._record)
 
     def start_trial(self) -> None:
         self.outputs.maps[0].clear()
@@ -64,10 +65,11 @@ class Recording:
         if split_key(key)[1] in self.paths:
             self.own_outputs[key] = output[None]
             self._recorded[key] = forced[None]
-        if key != self.key and not is_choices(key) and output.ndim > 0:
-            self._compare(key, output)
 
-    def _compare(self, key: str, output: Tensor) -> None:
+    def _compare(self, key: str, output: Tensor, forced: Tensor) -> None:
+        """It sees a run that follows the port only while that is right."""
+        if key == self.key or is_choices(key) or not output.ndim:
+            return
         is_same_module = split_key(key)[1] == split_key(self.key)[1]
         may_be_last_row = is_same_module or split_key(key)[0] == split_key(self.key)[0]
         if output.numel() != self.given.numel() and not may_be_last_row:

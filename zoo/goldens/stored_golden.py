@@ -103,7 +103,7 @@ class Golden:
         if longrope and context:
             is_long = context > longrope.original_context
             require(longrope.is_long == is_long, f"it has LongRoPE's other factors; load it with context={context}")
-        unseen = dict(self.about.noise[FLOAT32.name])
+        unseen = {key: self.about.noise[FLOAT32.name][key] for key in self.about.order}
 
         def check(key: str, output: Tensor) -> Tensor | None:
             if key not in unseen:

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from .explanations import FIT, Explanation, best_cause
 from .inputs import Decoding
-from .measures import Line, by_position, has_positions_first, overlap, position_errors
+from .measures import Line, has_positions_first, overlap, position_errors
 from .replay import Replay
 from .routing import is_choices
 from .runs import Run, split_key
 from .tasks.decoding import DecodingRun
 
-NEAREST_TOKENS = 3
+NEAREST_TOKENS = 4
 
 
 def unseen_tokens_cause(replay: Replay, lines: Sequence[Line], earlier_ids: Sequence[int]) -> str | None:
@@ -74,7 +74,7 @@ def wrong_token_cause(replay: Replay, failure: Line) -> str | None:
     row = found.values[position : position + 1]
     place = run.inputs.start_of(key) + position
     explanations = []
-    for token in _likely_tokens(run, row, place) - {ids[position]}:
+    for token in _likely_tokens(run, row, exact[position], place) - {ids[position]}:
         other = Replay(_with_token(run, place, token), replay.tensors, replay.arithmetic)
         other.record_exactly()
         theirs = other.given(key, other.exact[key]).reshape(exact.shape)
@@ -86,17 +86,18 @@ def wrong_token_cause(replay: Replay, failure: Line) -> str | None:
     return best_cause(explanations, own)
 
 
-def _likely_tokens(run: DecodingRun, row: Tensor, place: int) -> set[int]:
-    """Its neighbours, and the tokens whose embeddings point most nearly the way of the row, which is a stream's."""
+def _likely_tokens(run: DecodingRun, row: Tensor, right_row: Tensor, place: int) -> set[int]:
+    """Its neighbours, and the tokens whose embeddings point most nearly the way of a stream's row, or of its error."""
     decoding = run.inputs.decoding
     sequence = decoding.prompt_ids + decoding.token_ids
     likely = set(sequence[max(place - 1, 0) : place + 2])
     table = max(_tables(run), key=lambda table: table.num_embeddings)
-    values = by_position("", row).flatten().float()
+    values = row.flatten().float()
     if len(values) == table.embedding_dim:
         weight = table.weight.detach().cpu().float()
-        cosines = weight @ values / weight.norm(dim=1).clamp(min=1e-30)
-        likely.update(cosines.topk(NEAREST_TOKENS).indices.tolist())
+        for direction in (values, values - right_row.flatten().to(values) + weight[sequence[place]]):
+            cosines = weight @ direction / weight.norm(dim=1).clamp(min=1e-30)
+            likely.update(cosines.topk(NEAREST_TOKENS).indices.tolist())
     return likely
 
 

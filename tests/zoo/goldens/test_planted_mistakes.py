@@ -14,13 +14,16 @@ from transformers import AutoModelForCausalLM, CohereAsrFeatureExtractor, Cohere
 from transformers.models.qwen3 import modeling_qwen3 as hf
 
 import family_mistakes
+import numpy_mistakes
 import pooled_mistakes
 import qwen3_5_mistakes
 import refzoo
 from helpers import REQUEST, noise
+from numpy_causes import NAMED
 from ports import run_transformers
 from refzoo.goldens.mistakes import MISTAKES
 from refzoo.ops import RopeConfig
+from refzoo.ops.blocks import FORMATS
 from refzoo.tiny_models import tiny_model
 
 ROPE, ATTEND = hf.apply_rotary_pos_emb, hf.eager_attention_forward
@@ -346,6 +349,8 @@ def test_every_mistake_in_the_table_is_planted():
     planted += [plant[0] for plant in qwen3_5_mistakes.PLANTS + qwen3_5_mistakes.SPARSE_PLANTS]
     planted += [plant[0] for plant in family_mistakes.EXPERT_PLANTS + family_mistakes.CONFIG_PLANTS]
     planted += pooled_mistakes.CAUSES
+    planted += [plant[0] for plant in numpy_mistakes.PLANTS] + [cause for _, cause in NAMED.values() if cause]
+    planted += [f"a {kind} weight that is unpacked wrongly: so" for kind in FORMATS]  # test_rules.py plants each.
     for mistake in MISTAKES:
         pattern = ".+".join(map(re.escape, re.split(r"\{.*?\}", mistake.cause)))
         assert any(re.fullmatch(pattern, cause) for cause in planted), mistake.cause

@@ -30,7 +30,9 @@ def _usual_sizes_up_to(first_wrong: int) -> list[int]:
     return [size for size in sizes_up_to(first_wrong) if size in USUAL_SIZES]
 
 
-def _hiding(cause: str, visible: Visible, in_steps: bool = False) -> Mistake:
+def _hiding(
+    cause: str, visible: Visible, in_steps: bool = False, sizes: Callable[[int], list[int]] = sizes_up_to
+) -> Mistake:
     """Of the keys that the right mask shows, it sees only those that are `visible`."""
 
     def wrong(
@@ -39,7 +41,7 @@ def _hiding(cause: str, visible: Visible, in_steps: bool = False) -> Mistake:
         shown = True if mask is None else mask[0]
         return seeing(lambda own, slots: visible(own, slots, site.value) & shown)(site, q, k, v, mask, *bias)
 
-    return Mistake(cause, Attention, wrong, values_at=sizes_up_to, needs_whole_pass=True, in_steps=in_steps)
+    return Mistake(cause, Attention, wrong, values_at=sizes, needs_whole_pass=True, in_steps=in_steps)
 
 
 def _unmasked_tile(site: Site[Attention, int], *arguments: Tensor | None) -> Tensor:
@@ -113,7 +115,6 @@ MISTAKES = (
         _lost_in_growing,
         values_at=sizes_up_to,
     ),
-    _hiding("attention that sees only the first {:,} keys", lambda own, slots, size: slots < size),
     _hiding(
         "attention that sees only its own chunk of {:,} tokens, and not the cache before it",
         lambda own, slots, size: slots >= own // size * size,
@@ -128,9 +129,11 @@ MISTAKES = (
     ),
     _hiding("the last key skipped in each tile of {:,}", lambda own, slots, size: slots % size < size - 1),
     _hiding(
-        "the keys dropped that do not fill a last tile, as of {:,}",
+        "the keys dropped past the last whole tile, or past a limit, of {:,}",
         lambda own, slots, size: slots < len(slots) // size * size,
+        sizes=_usual_sizes_up_to,
     ),
+    _hiding("attention that sees only the first {:,} keys", lambda own, slots, size: slots < size),
     _in_tiles("no causal mask within a tile of {:,}", Attention, _unmasked_tile, USUAL_SIZES[:6]),
     _in_tiles(
         "a last tile of keys that is not masked: its empty slots up to a multiple of {:,} are seen",

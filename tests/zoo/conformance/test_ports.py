@@ -1,0 +1,124 @@
+"""The suite passes other people's runtimes and the clean NumPy port, and fails that port with any of its bugs."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import numpy_bugs
+import numpy_port
+import refzoo
+from backends import llama_cpp_port, onnx_port, transformers_port
+from numpy_causes import NAMED
+from oracles import smol_folder, smol_gguf
+from ports import about
+from refzoo.conformance.block_files import BLOCK_TYPES
+
+pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
+
+# Each has its port, the format that it loads, its arithmetic, and the most cases that it may skip.
+RUNTIMES = {
+    "transformers float32": (transformers_port(torch.float32), "folder", "float32", 20),
+    "transformers float16": (transformers_port(torch.float16), "folder", "float16", 20),
+    "transformers bfloat16": (transformers_port(torch.bfloat16), "folder", "bfloat16", 20),
+    "ONNX Runtime": (onnx_port(), "folder", "float32", 30),
+    "llama.cpp": (llama_cpp_port, "gguf", "ggml", 4),
+}
+PROMPTS = [
+    "Who are you?",
+    "The capital of France is",
+    "Once upon a time, there",
+    "def add(a, b):\n    return",
+    "1, 1, 2, 3, 5, 8,",
+    "A",
+    "\n\n\n",
+    "Ünïcödé, 日本語",
+    "Translate to German: good morning",
+    "<|im_start|>user\nHi<|im_end|>\n",
+    "the the the the the the",
+    "SELECT name FROM users WHERE",
+    "Water boils at",
+    "To be, or not to be, that is",
+    '{"name": "Ada", "born":',
+    "12 × 12 =",
+    "   leading spaces",
+    "Q: Why is the sky blue? A:",
+    "🦙🦙",
+    "In 1969, Neil Armstrong",
+]
+
+
+@pytest.fixture(scope="module")
+def suite(tmp_path_factory):
+    return refzoo.suite(tmp_path_factory.mktemp("suite"), "qwen3")
+
+
+def test_the_suite_is_small_and_the_clean_port_passes(suite):
+    assert sum(path.stat().st_size for path in suite.rglob("*")) < 100e6
+    results = refzoo.check(suite, numpy_port.main)
+    assert results.counts == {"passed": 70, "failed": 0, "skipped": 12}, str(results)
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_a_runtime_passes(suite, name):
+    port, kind, arithmetic, skips = RUNTIMES[name]
+    results = refzoo.check(suite, port, kind, arithmetic=arithmetic)
+    assert (results.passed, results.counts["skipped"]) == (True, skips), str(results)
+    if kind == "gguf":
+        passed = {case["name"] for case in results.cases if case["status"] == "passed"}
+        assert {f"qwen3/type-{kind.lower()}" for kind in BLOCK_TYPES} <= passed
+
+
+def test_onnx_runtime_passes_in_int8(suite):
+    assert refzoo.check(suite, onnx_port(int8=True), "folder", ["short", "length-65"], arithmetic="int8").passed
+
+
+@pytest.mark.parametrize("bug", NAMED)
+def test_a_bug_is_caught_and_never_misnamed(suite, bug):
+    only, cause = NAMED[bug]
+    port = partial(numpy_port.main, port=getattr(numpy_bugs, bug))
+    with np.errstate(all="ignore"):
+        (case,) = refzoo.check(suite, port, only=only, explain=only != "late-positions").cases
+    assert (case["status"], case["first_failure"] is None) == ("failed", False)
+    assert (case["likely_cause"] or "No known").startswith(f"This matches {cause}" if cause else "No known"), case
+
+
+def test_the_list_has_every_bug():
+    assert [bug.__name__ for bug in numpy_bugs.BUGS if bug.__name__ not in NAMED] == []
+    assert sum(NAMED[bug.__name__][1] is not None for bug in numpy_bugs.BUGS) >= 24
+
+
+def test_a_wrong_tokenizer_fails(suite):
+    def port(model, given, output):
+        for number, request in enumerate(json.loads(given.read_text())["requests"]):
+            prefix = f"request.{number}." if number else ""
+            np.save(output / f"{prefix}prompt_ids.npy", request["prompt_ids"][: -1 if number else None])
+
+    (case,) = refzoo.check(suite, port, only="tokenizer-digits").cases
+    assert (case["status"], case["first_failure"]) == ("failed", "request.1.prompt_ids")
+
+
+@pytest.fixture(scope="module")
+def smol_goldens(smol, tmp_path_factory):
+    root = tmp_path_factory.mktemp("smol")
+    patterns = ["model.layers.*", "lm_head"]
+    return [
+        refzoo.golden(smol, root / str(number), prompt=text, steps=int(number % 4 == 0), patterns=patterns)
+        for number, text in enumerate(PROMPTS)
+    ]
+
+
+def test_no_false_alarm_on_smollm2(smol, smol_goldens, tmp_path):
+    """One test has all the runtimes, so that only one worker makes the goldens."""
+    sources = {"folder": Path(smol_folder()), "gguf": smol_gguf("F32")}
+    for name, (port, kind, arithmetic, _) in RUNTIMES.items():
+        for golden in smol_goldens:
+            inputs = about(golden)["inputs"]
+            request = {"prompt_ids": inputs["prompt_ids"], "step_ids": inputs["token_ids"][: inputs["steps"]]}
+            (given := tmp_path / "input.json").write_text(json.dumps({"requests": [request], "together": False}))
+            (output := tmp_path / name / golden.name).mkdir(parents=True)
+            assert port(sources[kind], given, output) == 0
+            refzoo.assert_matches(golden, output, model=smol, arithmetic=arithmetic, require="*lm_head")
