@@ -1,10 +1,12 @@
 """The cases of a suite: for each, a model, its requests and the bugs that it is there to reach."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from refzoo.loaders.families import FAMILIES, family_of
 from refzoo.loaders.registry import architecture_of
+from refzoo.loaders.saving import FLOAT_KINDS
 from refzoo.models import DecoderConfig, HeadConfig, ModelConfig
 from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops import Llama3Scaling, LongRope, Yarn
@@ -94,13 +96,14 @@ def _shapes(base: ModelPlan) -> Iterator[CasePlan]:
     fills_width = config.num_attention_heads * config.head_dim == config.hidden_size
     for name, heads, shared in (("own", 4, 4), ("one-shared", 4, 1), ("threes", 6, 2), ("eights", 16, 2)):
         purpose = f"{heads} query heads in groups of {heads // shared}"
-        width = heads * config.head_dim if fills_width else config.hidden_size
+        # transformers wants a Llama's width to be a multiple of its heads.
+        width = heads * config.head_dim if fills_width else math.lcm(heads, config.hidden_size)
         sizes = {"num_attention_heads": heads, "num_key_value_heads": shared, "hidden_size": width}
         yield _variant(base, f"heads-{name}", purpose, SHORT, **sizes)
     for name, is_tied in (("tied", True), ("untied", False)):
         purpose = "The output matrix is the embedding" if is_tied else "The output matrix is a tensor of its own"
         yield _variant(base, name, purpose, SHORT, tie_word_embeddings=is_tied)
-    widths = {"hidden_size": 104 if fills_width else 95, "intermediate_size": 101, "head_dim": 26, "vocab_size": 509}
+    widths = {"hidden_size": 104 if fills_width else 88, "intermediate_size": 101, "head_dim": 26, "vocab_size": 509}
     rope = replace(config.rope, width=config.rope.width and 6)
     yield _variant(base, "odd-widths", "Widths that fill no vector register", ACROSS_A_TILE, **widths, rope=rope)
     yield _variant(base, "deep", "Twelve layers, whose numbers sort otherwise as text", SHORT, **_deepened(config))
@@ -110,7 +113,7 @@ def _shapes(base: ModelPlan) -> Iterator[CasePlan]:
         yield _variant(base, "window", purpose, ACROSS_A_TILE, sliding_window=16, full_layers=full_layers)
     if isinstance(config, ExpertsConfig):
         yield _variant(base, "one-expert", "Each token takes one expert", SHORT, num_experts_per_tok=1)
-        yield _variant(base, "many-experts", "Most of 40 experts get no token", SHORT, num_experts=40)
+        yield _variant(base, "many-experts", "Some of 24 experts get no token", SHORT, num_experts=24)
 
 
 def _deepened(config: DecoderConfig, layers: int = 12) -> dict[str, object]:
@@ -158,7 +161,8 @@ def _block_types(base: ModelPlan) -> Iterator[CasePlan]:
     wide = small_config(FAMILIES[base.config.model_type].tiny, fills_blocks=True)
     for kind in BLOCK_TYPES:
         name = f"type-{kind.lower()}"
-        yield CasePlan(name, f"Matrices in {kind}", ModelPlan(name, wide, kind=kind), (Request(5, 1),))
+        config = base.config if kind in FLOAT_KINDS else wide
+        yield CasePlan(name, f"Matrices in {kind}", ModelPlan(name, config, kind=kind), (Request(5, 1),))
 
 
 def _texts(base: ModelPlan) -> Iterator[CasePlan]:

@@ -279,7 +279,7 @@ class Diagnosis:
         cause = trial.mistake.cause.format(trial.value)
         place = self._place_of(trial.scope)
         if place and not self.path.startswith(place) and place not in self.run.heads and place not in cause:
-            cause += f" in {place}"
+            cause += f", in {place}"
         if trial.only_pass:
             cause += ", in the cached steps"
         return Explanation(cause, outcome.error, trial.mistake.rounds)
