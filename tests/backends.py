@@ -62,7 +62,7 @@ def transformers_port(dtype=torch.float32):
         requests, together = read_case(input)
         for prefix, request in requests.items():
             if "text" in request or "messages" in request:
-                save(output, f"{prefix}prompt_ids", transformers_ids(load_tokenizer(model), request), np.int32)
+                save(output, f"{prefix}tokenized_ids", transformers_ids(load_tokenizer(model), request), np.int32)
         batches = [requests] if together else [{prefix: request} for prefix, request in requests.items()]
         for batch in batches:
             run_batch(load_transformers(model, dtype), batch, output)
@@ -234,7 +234,7 @@ def llama_cpp_port(model, input, output):
     ):
         for prefix, request in requests.items():
             if (own_ids := llama_cpp_ids(loaded, request)) is not None:
-                save(output, f"{prefix}prompt_ids", own_ids, np.int32)
+                save(output, f"{prefix}tokenized_ids", own_ids, np.int32)
             context.kv_cache_clear()
             start = 0
             for step, ids in passes(request):

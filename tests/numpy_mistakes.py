@@ -152,11 +152,45 @@ def other_token(self, right, ids):
     right([*ids[:4], 5, *ids[5:]])
 
 
+def turned_in_place(self, right, x):
+    turned = right(x)
+    half = x.shape[-1] // 2
+    return np.concatenate(
+        [turned[..., :half], right(np.concatenate([turned[..., :half], x[..., half:]], -1))[..., half:]], -1
+    )
+
+
+def turned_by_head(self, right, x):
+    slots, self.slots = self.slots, np.arange(x.shape[1])
+    turned = right(x.transpose(1, 0, 2)).transpose(1, 0, 2)
+    self.slots = slots
+    return turned
+
+
+def with_inputs(kept):
+    return port(product=lambda self, right, x, matrix: right(x * (np.arange(x.shape[1]) < kept(x.shape[1])), matrix))
+
+
+def dumping(name, change):
+    return port(dump=lambda self, right, key, x: right(key, change(self, x) if key.endswith(name) else x))
+
+
+def interleaved(self, right):
+    fused = self.weights["blk.0.ffn_gate_up"]
+    self.weights["blk.0.ffn_gate_up"] = np.concatenate([fused[0::2], fused[1::2]])
+
+
+def gate_added(self, x):
+    gate, up = (self.dumps[f"model.layers.0.mlp.{part}_proj"][-1] for part in ("gate", "up"))
+    return self.silu(gate) + up
+
+
 def setting(key, value):
     return port(setting=lambda self, right, name, default=None: value if name == key else right(name, default))
 
 
 ATTEND = "model.layers.0.self_attn.attend"
+QUERIES = "model.layers.0.self_attn.q_proj"
 ROPE = "model.layers.0.self_attn.q_rope"
 PLANTS = [
     ("attention that sees only the first 20 keys", ATTEND, seeing(lambda own, keys: keys < 20)),
@@ -214,6 +248,16 @@ PLANTS = [
         "model.layers.0.mlp.gated",
         port(feed_forward=activation_last),
     ),
+    ("RoPE done in place, so that the second half reads the turned first half", ROPE, port(rotate=turned_in_place)),
+    ("RoPE positions that run along the heads, in place of the tokens", ROPE, port(rotate=turned_by_head)),
+    ("a product over only the first of 2 shards of its inputs", QUERIES, with_inputs(lambda width: width // 2)),
+    ("a product that drops its last 1 inputs", QUERIES, with_inputs(lambda width: width - 1)),
+    ("a soft cap of 20 on the logits", "lm_head", dumping("lm_head", lambda self, x: 20 * np.tanh(x / 20))),
+    (
+        "the gate added to the up projection, in place of their product",
+        "model.layers.0.mlp.gated",
+        dumping("0.mlp.gated", gate_added),
+    ),
     # Those from here on are not listed, but follow from rules.
     (
         "the weight of input_layernorm in post_attention_layernorm",
@@ -250,6 +294,17 @@ PLANTS = [
         "rows of zeros that were never written, at position 32 to 36",
         "model.layers.1.mlp.down_proj",
         port(dump=zero_rows),
+    ),
+    ("a fused gate_up_proj that is split row by row", "model.layers.0.mlp.gate_proj", port(reset=interleaved)),
+    (
+        "model.norm applied twice",
+        "model.norm",
+        dumping("model.norm", lambda self, x: self.norm(x, self.weights["output_norm"])),
+    ),
+    (
+        "rows that lie one position early",
+        "model.embed_tokens",
+        dumping("embed_tokens", lambda self, x: np.roll(x, -1, 0)),
     ),
     ("a wrong token: position 4 is token 5", "model.embed_tokens", port(prefill=other_token)),
 ]

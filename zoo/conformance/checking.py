@@ -55,7 +55,7 @@ def check(
     port = Port(run, require_number("timeout", timeout))
     cases = _selected(stored.cases, only)
     _require_files(stored, cases, format)
-    _require_matches(stored, cases, tolerance)
+    _require_matches(stored, tolerance)
     report_path = None if junit is None else user_path(junit)
     if report_path:
         require_junit_target(report_path)
@@ -84,7 +84,7 @@ def check(
                 seconds=time.monotonic() - started,
             )
         )
-    results = Results.of(listed)
+    results = Results.of(listed, judge.ignored)
     if report_path:
         write_junit(results, report_path)
     return results
@@ -115,10 +115,11 @@ def _require_files(suite: Suite, cases: Sequence[Case], format: str) -> None:
             require((suite.root / name).exists(), f"{suite.root / name}: it is missing; write the suite again")
 
 
-def _require_matches(suite: Suite, cases: Sequence[Case], tolerance: Tolerance | None) -> None:
+def _require_matches(suite: Suite, tolerance: Tolerance | None) -> None:
     """A pattern need not match in every case, but it must in some."""
     if tolerance is not None:
-        keys = {key for case in cases for path in case.goldens for key in read_golden(suite.root / path).about.order}
+        goldens = (read_golden(suite.root / path) for case in suite.cases for path in case.goldens)
+        keys = {key for golden in goldens for key in golden.about.order}
         tolerances(tolerance, sorted(keys))
 
 

@@ -18,15 +18,17 @@ from ..goldens.candidates import Candidate, array_files, read_arrays
 from ..goldens.comparing import Comparing, Terms
 from ..goldens.demands import Tolerance, tolerances
 from ..goldens.golden_file import denser_golden
-from ..goldens.inputs import ID_LIMIT, PROMPT_KEYS, read_indices
+from ..goldens.inputs import ID_LIMIT, read_indices
+from ..goldens.measures import first_wrong
 from ..goldens.other_tokens import ids_failure, port_ids
-from ..goldens.report import Comparison
+from ..goldens.report import Comparison, some_names
 from ..goldens.runs import split_key
 from ..goldens.stored_golden import Golden, read_golden
 from ..model import AnyModel
 from .results import Verdict
 from .stored_suite import Case
 
+OWN_IDS = "tokenized_ids"  # It is not `prompt_ids`, under which a port may save the ids that it was fed.
 REQUEST = re.compile(r"request\.(\d{1,9})\.")
 # A broken port fails most cases for one reason, so only so many causes are sought: in all, and for one module.
 MOST_SEARCHES = 6
@@ -45,6 +47,7 @@ class CaseJudge:
     tolerance: Tolerance | None
     explain: bool
     searches: Counter[str] = field(default_factory=Counter)
+    ignored: dict[str, str | None] = field(default_factory=dict)  # the port's names and files, with what may be meant
 
     def verdict(self, case: Case, output: Path) -> Verdict:
         goldens = [read_golden(self.root / path) for path in case.goldens]
@@ -54,6 +57,7 @@ class CaseJudge:
             tensors = read_arrays(array_files(output), sum(golden.values for golden in goldens))
         except RefzooError as error:
             return Verdict("failed", f"its output cannot be read: {str(error).replace(f'{output}/', '')}")
+        self.ignored |= dict.fromkeys(sorted(path.name for path in set(output.iterdir()) - set(array_files(output))))
         by_request = _by_request(tensors, len(prompts))
         if not goldens:
             return _of_ids(by_request, prompts)
@@ -77,19 +81,26 @@ class CaseJudge:
     ) -> Verdict:
         judged = self._judged(golden, tensors, model, earlier_ids)
         report = judged.report
+        self._note_ignored(report, model)
         if report.passed:
             return Verdict("passed", report.headline(), is_weak=report.weakness is not None)
-        if report.tensors and not report.missing and self._may_search(report):
+        if first_wrong(report.tensors) and self._may_search(report):
             with tempfile.TemporaryDirectory() as scratch:
                 if denser := denser_golden(golden, model, report.not_in_golden, Path(scratch) / "golden"):
                     judged = self._judged(denser, tensors, model, earlier_ids)
                 judged.comparing.explain(judged.report)
         report = judged.report
-        summary = report.headline().removeprefix("FAILED: ")
-        if report.missing or not report.not_in_golden:
-            return Verdict("failed", summary, report.first_failure, report.likely_cause)
-        # A long case's golden lacks a port's inner tensors, which is no fault of the port.
-        return Verdict("failed", summary.partition("; ignored")[0], report.first_failure, report.likely_cause)
+        summary = report.failure()
+        if report.missing and first_wrong(report.tensors):
+            summary += f"; {some_names('required, and missing', report.missing)}"
+        return Verdict("failed", summary, report.first_failure, report.likely_cause)
+
+    def _note_ignored(self, report: Comparison, model: AnyModel) -> None:
+        """A long case's golden lacks a port's inner tensors, which is no fault of the port."""
+        modules = dict(model.module.named_modules())
+        for name in report.not_in_golden:
+            if split_key(name)[1] not in modules:
+                self.ignored.setdefault(name, report.near_names.get(name))
 
     def _judged(self, golden: Golden, tensors: dict[str, Tensor], model: AnyModel, earlier_ids: list[int]) -> _Judged:
         order = golden.about.order
@@ -138,13 +149,13 @@ def _in_request(verdict: Verdict, number: int) -> Verdict:
 
 def _of_ids(by_request: list[dict[str, Tensor]], prompts: list[list[int]]) -> Verdict:
     try:
-        saved = [port_ids(tensors, PROMPT_KEYS) for tensors in by_request]
+        saved = [port_ids(tensors, [OWN_IDS]) for tensors in by_request]
     except RefzooError as error:
         return Verdict("failed", str(error))
     if not any(saved):
-        return Verdict("skipped", "the port saves no prompt_ids of its own")
+        return Verdict("skipped", f"the port saves no {OWN_IDS}")
     for number, (by_key, ours) in enumerate(zip(saved, prompts, strict=True)):
-        key, theirs = next(iter(by_key.items()), ("prompt_ids", []))
+        key, theirs = next(iter(by_key.items()), (OWN_IDS, []))
         if theirs != ours:
             cause = f"The tokens differ: {ids_failure(key, theirs, ours)['fault']}."
             return _in_request(Verdict("failed", f"first wrong at {key}", key, cause), number)

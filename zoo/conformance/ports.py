@@ -45,9 +45,14 @@ class Port:
 
     def _call(self, function: PortFunction, *paths: Path) -> Exit:
         try:
-            return Exit(function(*paths) or 0)
+            status: object = function(*paths)
+        except SystemExit as ending:
+            status = ending.code
         except Exception as error:  # As with a command, one case's crash must not end the others.
             return Exit(1, f"{type(error).__name__}: {error}"[:TAIL_BYTES])
+        if status is None or isinstance(status, int):
+            return Exit(status or 0)
+        return Exit(1, f"it gave {status!r:.80} in place of a status")
 
     def _run(self, command: list[str], log: IO[bytes]) -> int | None:
         try:
@@ -64,6 +69,7 @@ class Port:
 
 
 def _words(given: str | Sequence[str]) -> list[str]:
+    require(isinstance(given, Sequence), f"the port must be a command or a function, not {given!r:.60}")
     try:
         words = shlex.split(given) if isinstance(given, str) else [str(word) for word in given]
     except ValueError as error:

@@ -93,6 +93,5 @@ def with_ids(request: Request, model: AnyModel) -> dict[str, object]:
     assert isinstance(model, LanguageModel)
     fields: dict[str, Any] = dict(request.fields)
     if "messages" in fields:
-        fields["prompt"] = model.tokenizer.chat_prompt(fields["messages"])
         return fields | {"prompt_ids": model.chat_ids(fields["messages"]), "step_ids": []}
     return fields | {"prompt_ids": model.prompt_ids(fields["text"]), "step_ids": []}

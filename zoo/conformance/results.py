@@ -1,7 +1,7 @@
 """The results of a check: as a table, as HTML and as JUnit XML."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 from xml.etree import ElementTree
@@ -10,6 +10,7 @@ from refzoo.loaders.containers.atomic import replacing_file
 from refzoo.loaders.containers.user_paths import require_replaceable
 
 from ..display import GREEN, GREY, RED, Report, chip, join, note, table, text_table
+from ..goldens.report import some_names
 from ..terminal import inert_line
 
 Status = Literal["passed", "failed", "skipped"]
@@ -43,12 +44,14 @@ class Results(Report):
     passed: bool
     counts: dict[Status, int]
     cases: list[CaseResult]
+    ignored: dict[str, str | None]  # the port's names and files that played no part, with the key that may be meant
 
     @classmethod
-    def of(cls, cases: Sequence[CaseResult]) -> "Results":
+    def of(cls, cases: Sequence[CaseResult], ignored: Mapping[str, str | None]) -> "Results":
         counted = Counter(case["status"] for case in cases)
         counts = {status: counted[status] for status in COLOURS}
-        return cls(passed=counts["passed"] > 0 and not counts["failed"], counts=counts, cases=list(cases))
+        passed = counts["passed"] > 0 and not counts["failed"]
+        return cls(passed=passed, counts=counts, cases=list(cases), ignored=dict(ignored))
 
     def headline(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.counts.items())
@@ -64,6 +67,9 @@ class Results(Report):
             if case["status"] == "failed":
                 lines = (f"{case['name']}: {case['summary']}", case["likely_cause"], case["repeat"])
                 remarks.append("\n  ".join(inert_line(line) for line in lines if line))
+        if self.ignored:
+            names = [f"{name} (did you mean {key}?)" if key else name for name, key in self.ignored.items()]
+            remarks.append(some_names("ignored, since they are no .npy or .bin file under a golden's key", names))
         reasons = Counter(case["summary"] for case in self.cases if case["status"] == "skipped")
         return remarks + [inert_line(f"{count} skipped: {reason}") for reason, count in reasons.items()]
 

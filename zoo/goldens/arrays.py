@@ -58,7 +58,7 @@ def from_mapping(tensors: Mapping[str, object], pass_names: PassNames) -> dict[s
     for key, given in tensors.items():
         name = str(key)
         with blame(repr(key)):
-            if name in CACHE_KEYS:
+            if name in CACHE_KEYS or (name == "text" and isinstance(given, str)):
                 found[name] = torch.empty(0)  # It is named as ignored.
             elif name.endswith(HIDDEN_STATES) and isinstance(given, list | tuple) and _are_calls(given):
                 found |= _hidden_states(name, given, pass_names)

@@ -59,11 +59,20 @@ def read_candidate(source: GivenCandidate, golden: Golden) -> Candidate:
 
 
 def _from_value(value: object, golden: Golden) -> Candidate:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], ArrayLike) and value[0].shape:
+    if _holds_arrays(value):
         value = {HIDDEN_STATES: value}
-    if isinstance(value, Mapping) and not is_reply(value):
-        return Candidate(from_mapping(value, golden.about.run_class.pass_names))
+    if isinstance(value, Mapping):
+        has_tensors = any(key in golden.stored or _holds_arrays([given]) for key, given in value.items())
+        if has_tensors or not is_reply(value):
+            return Candidate(from_mapping(value, golden.about.run_class.pass_names))
     return Candidate({}, reply=parse_reply(value))
+
+
+def _holds_arrays(value: object) -> bool:
+    """Whether it is a list of arrays, or of tuples of them."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return (isinstance(value[0], ArrayLike) and bool(value[0].shape)) or _holds_arrays(value[0])
 
 
 def read_arrays(paths: Sequence[Path], expected_values: int) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ def coarser_arithmetic(
 def _candidates(own: Arithmetic, worst: float, is_gguf: bool) -> Iterator[Arithmetic]:
     names = [arithmetic.name for arithmetic, _ in LADDER]
     for arithmetic, reach in LADDER:
-        if worst > reach or (arithmetic.ggml and not is_gguf):
+        if worst > reach or (arithmetic.ggml and not is_gguf) or (arithmetic.int8 and own.dtype != INT8.dtype):
             continue
         if arithmetic.cache:
             if own.cache is None and (own.name == FLOAT32.name or arithmetic.cache.name == "q8_0"):

@@ -18,17 +18,17 @@ from .coarser import coarser_arithmetic, flags_for
 from .demands import missing_names
 from .explanations import NO_FIT
 from .generated import Generated
-from .inputs import IDS_KEY, MASK_KEY, STEPS, TOKEN_KEYS
+from .inputs import IDS_KEY, MASK_KEY, STEPS
 from .judge import Finding, Judge
 from .key_traits import Trait, has_trait
 from .logits import Agreement, agreement, are_log_probabilities, as_logits
 from .measures import Line, first_wrong, overlap
 from .names import from_hidden_states, near_names, renamed, unfused
-from .other_tokens import first_wrong_ids, ids_cause, port_ids, prompts_of
+from .other_tokens import first_wrong_ids, generated_ids, ids_cause, prompts_of
 from .replies import Choice, Reply
 from .report import Comparison, some_names
 from .routing import Flip, is_choices, is_summed
-from .rows import fitted_rows
+from .rows import Fitted, fitted_rows
 from .runs import split_key
 from .scope import gaps_in, weakness_of
 from .stored_golden import Golden
@@ -57,10 +57,12 @@ class Comparing:
         self.notes = [port.note] if port.note else []
         self.open_model = open_model
         self.model = self._model(must_open) if port.tensors else None
-        self.port = replace(port, tensors=self._in_our_terms(port.tensors))
+        fitted = self._in_our_terms(port.tensors)
+        self.guessed_padding = fitted.guessed_padding
+        self.port = replace(port, tensors=fitted.tensors)
         self.tensors = self._shared_tensors()
         self.prompts = prompts_of(self.port.tensors, golden)
-        self.tokens = port_ids(self.port.tensors, TOKEN_KEYS)
+        self.tokens = generated_ids(self.port.tensors, golden)
         arithmetic = self._arithmetic().with_cache(terms.cache)
         self.judge = Judge(
             golden, self.port, self.tensors, arithmetic, self.notes, terms.tolerances, list(terms.earlier_ids)
@@ -91,7 +93,7 @@ class Comparing:
             not_in_golden=ignored,
             near_names=near_names(ignored, not_compared, self.golden.about.run_class.logits_path),
             missing=missing,
-            gaps=gaps_in(self.golden, compared, is_replay, self.finding.extent),
+            gaps=gaps_in(self.golden, compared, is_replay, self.finding.extent, self.guessed_padding),
             weakness=None if failure else weakness_of(lines, self.golden, self.port.reply is not None),
             would_pass_as=None,
             kl=measured.kl if measured else None,
@@ -111,7 +113,7 @@ class Comparing:
         if cause.startswith(NO_FIT) and (coarser := self._coarser_arithmetic()):
             report["would_pass_as"] = str(coarser)
             advice = f"This would pass as {coarser}; if the port computes so, state {flags_for(coarser)}"
-            cause = f"{NO_FIT}. {advice}. If not, this is a small mistake."
+            cause = f"{NO_FIT}. {advice}. If it does not, this is a mistake."
         report["likely_cause"] = cause
 
     def _model(self, must_open: bool) -> AnyModel | None:
@@ -124,7 +126,7 @@ class Comparing:
             self.notes.append(f"{advice} ({error})")
             return None
 
-    def _in_our_terms(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _in_our_terms(self, tensors: Mapping[str, Tensor]) -> Fitted:
         backbone = backbone_of(self.model.config) if self.model else None
         tensors = renamed(tensors, self.terms.names, self.notes)
         tensors = from_hidden_states(tensors, self.golden, backbone.num_hidden_layers if backbone else None)
@@ -170,8 +172,12 @@ class Comparing:
         if own_ids := [key for key in self.prompts if not self.golden.has_input(key)]:
             self.notes.append(f"the port's {own_ids[0]} are the golden's")
         if self.port.reply:
+            decoding = self.golden.about.inputs.decoding
+            require(
+                not (decoding and decoding.step_ids), f"{self.golden.path}: a reply needs a golden without step_ids"
+            )
             return self._of_reply(self.port.reply)
-        bare_tokens = next((Reply([Choice(token, []) for token in ids]) for ids in self.tokens.values()), None)
+        bare_tokens = next((Reply([Choice(token, []) for token in ids]) for ids in self.tokens.values() if ids), None)
         if not self.tensors:
             return self._of_reply(bare_tokens) if bare_tokens else Finding([], self._nothing_in_common())
         finding = self.judge.by_replay(self.model) if self.model else self.judge.end_to_end()

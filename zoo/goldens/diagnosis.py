@@ -33,8 +33,6 @@ BLOCK_BUDGET = 10_000  # One diagnosis runs no more blocks, though a candidate w
 SHORT_PROMPT = 128  # tokens
 LATE_POSITION = 64  # A failure that starts this late is first sought among the mistakes at a boundary.
 MOST_RECORDED = 2**13  # tokens times suspected blocks; past it, the rules' recording would take too much memory
-# Each search is a width of scope, as an index of the groupings, and whether it tries the rules' mistakes or the list's.
-SEARCHES = ((0, False), (0, True), (1, False), (2, False), (2, True), (3, False))
 NAN_SLACK = 8  # Near the edge of a range, and in a sum, a port loses fewer values than a trial does.
 FIT_STEPS = 12
 FIT_FIRST_STEP = 1.02  # as a factor on the value
@@ -114,25 +112,37 @@ class Diagnosis:
         return len(self.suspected_blocks) > 1
 
     def _from_trials(self, by_layout: list[Explanation]) -> str | None:
-        # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
-        groupings: list[Grouping] = [
-            lambda path: "",  # everywhere
-            lambda path: re.sub(r"\d+", "", path),  # in one role of every block
-            self._block_of,  # in one block
-            lambda path: self.run.expert_parts.get(path, path),  # in one module, or in one of every expert
-        ]
+        def everywhere(path: str) -> str:
+            return ""
+
+        def by_role(path: str) -> str:
+            return re.sub(r"\d+", "", path)
+
+        def by_module(path: str) -> str:
+            """The same module of every expert counts as one."""
+            return self.run.expert_parts.get(path, path)
+
         # A mistake of a head's own needs no search of the blocks, all of which may be suspects.
         in_heads = [trial for trial in self._trials(MISTAKES, self._head_of, []) if trial.scope[0] in self.run.heads]
         if cause := self._search(in_heads, []):
             return cause
-        for tier, by_rule in SEARCHES:
-            if self.budget <= 0:
-                break
-            tried = groupings[: 1 if by_rule and tier else tier]
-            trials = list(self._trials(self._derived_mistakes if by_rule else MISTAKES, groupings[tier], tried))
-            if cause := self._search(trials, [] if by_rule else by_layout):
-                return cause
-        return None
+
+        def listed(grouping: Grouping, *tried: Grouping) -> str | None:
+            return self._search(list(self._trials(MISTAKES, grouping, tried)), by_layout)
+
+        def derived(grouping: Grouping, *tried: Grouping) -> str | None:
+            return self._search(list(self._trials(self._derived_mistakes, grouping, tried)), [])
+
+        # The widest scope comes first, since a port that makes a mistake mostly makes it everywhere.
+        by_block = self._block_of
+        return (
+            listed(everywhere)
+            or derived(everywhere)
+            or listed(by_role, everywhere)
+            or listed(by_block, everywhere, by_role)
+            or derived(by_block, everywhere)
+            or listed(by_module, everywhere, by_role, by_block)
+        )
 
     @cached_property
     def _derived_mistakes(self) -> list[Mistake]:
@@ -282,7 +292,7 @@ class Diagnosis:
             cause += f", in {place}"
         if trial.only_pass:
             cause += ", in the cached steps"
-        return Explanation(cause, outcome.error, trial.mistake.rounds)
+        return Explanation(cause, outcome.error, trial.mistake.rounds, trial.mistake.fitted)
 
     def _place_of(self, scope: Scope) -> str:
         """The one module or the one block that a scope lies in, or ""."""

@@ -55,7 +55,7 @@ class Generated:
         listed = [value for _, value in choice.log_probabilities]
         was_sampled = bool(listed) and listed[0] < max(listed)
 
-        errors = [0.0 if was_sampled else (lead / 2) ** 2]
+        errors = [(lead / 2) ** 2]
         gaps = self._gaps(choice, logits)
         if gaps:
             errors.append(sum(gap**2 for gap in gaps) / len(gaps))
@@ -72,9 +72,11 @@ class Generated:
         self.same_tokens += token == expected
         if not passed:
             self.cause = self._describe(index, token, lead if errors[0] == max(errors) else None, line["max_abs"])
+            if was_sampled:
+                self.cause += " The reply's own log-probabilities prefer another token, so it was sampled or misread."
         elif token != expected:
-            why = "was sampled (set the temperature to 0)" if was_sampled else f"won a near tie of {lead:.2g}"
-            self.ending = f"position {len(self.decoding.prompt_ids) + index}, where token {token} {why}"
+            place = len(self.decoding.prompt_ids) + index
+            self.ending = f"position {place}, where token {token} won a near tie of {lead:.2g}"
         return passed and token == expected
 
     def _describe(self, index: int, token: int, lead: float | None, largest_gap: float) -> str:
@@ -83,7 +85,8 @@ class Generated:
             return f"The log-probabilities of token {index} are off by up to {largest_gap:.2g}. {advice}"
         place = len(self.decoding.prompt_ids) + index
         found = f"Position {place} is token {token}, and the golden's is {self.decoding.token_ids[index]}"
-        return f"{found}; a lead of {lead:.2g} is no near tie. {advice}"
+        why = f"a lead of {lead:.2g} is no near tie" if math.isfinite(lead) else "it is not the runner-up either"
+        return f"{found}; {why}. {advice}"
 
     def _key(self, index: int) -> str:
         return STEPS.prefix(index) + self.golden.about.run_class.logits_path
@@ -101,14 +104,18 @@ class Generated:
         return self.decoding.leads[index] if token == self.decoding.runners_up[index] else math.inf
 
     def _gaps(self, choice: Choice, logits: Tensor | None) -> list[float]:
-        pairs = [(token, value) for token, value in dict.fromkeys(choice.log_probabilities) if value > RULED_OUT]
+        listed = dict.fromkeys(choice.log_probabilities)
+        pairs = [(token, value) for token, value in listed if value > RULED_OUT or token == choice.token]
         if not pairs:
             return []
         if logits is None:
             raise RefzooError(f"{self.golden.path}: it has no logits to compare log-probabilities with")
         expected = logits.log_softmax(-1)
         # Parts of characters share one text, so a text stands for the token that fits its figure best.
-        return [min((value - expected[self._ids(token, logits)]).tolist(), key=abs) for token, value in pairs]
+        return [
+            min((max(value, RULED_OUT) - expected[self._ids(token, logits)]).tolist(), key=abs)
+            for token, value in pairs
+        ]
 
     def _id(self, token: Token, logits: Tensor | None) -> int:
         ids = self._ids(token, logits)

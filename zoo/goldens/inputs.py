@@ -21,7 +21,7 @@ STORED_IDS = "input.prompt_ids"
 STORED_TOKENS = "input.token_ids"
 PROMPT_KEYS = (IDS_KEY, "prompt_ids", STORED_IDS)  # all that are taken for those tokens
 MASK_KEY = "attention_mask"  # 1 on the real tokens of a padded prompt
-TOKEN_KEYS = ("token_ids", STORED_TOKENS)  # the tokens that a port went on with
+TOKEN_KEYS = ("token_ids", "sequences", STORED_TOKENS)  # the tokens that a port went on with
 
 
 class PassNames(NamedTuple):

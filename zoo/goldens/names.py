@@ -17,7 +17,7 @@ from .runs import split_key
 from .stored_golden import Golden
 
 Names = Mapping[str, str] | Source
-WILDCARD = re.compile(r"\{\w*\}|\*+")
+WILDCARD = re.compile(r"\{\}|\*+")
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 BLOCK = re.compile(r"model\.layers\.(\d+)")
 LOGITS_NAMES = ("logits", "logprobs", "log_probs", "output", "result_output", "scores")
@@ -34,33 +34,28 @@ def read_names(given: Names | None) -> dict[str, str]:
         if not isinstance(names, Mapping) or not all(type(name) is str for pair in names.items() for name in pair):
             raise RefzooError("""it must map the port's names to the golden's, as {"blk.{}.out": "model.layers.{}"}""")
         for theirs, ours in names.items():
+            is_named = re.search(r"\{\w+\}", theirs + ours)
+            require(not is_named, f"{theirs!r}: wildcards are filled in order, so write each as {{}} or *")
             same_count = len(WILDCARD.findall(theirs)) == len(WILDCARD.findall(ours))
             require(same_count, f"{theirs!r} and {ours!r} must have equally many wildcards")
     return dict(names)
 
 
 def renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str], notes: list[str]) -> dict[str, Tensor]:
-    """An entry that ends in a dot renames the start of a key. The others rename a whole key, or its path in a step."""
-    starts = {theirs: ours for theirs, ours in names.items() if theirs.endswith((".", "_", "/"))}
-    wholes = {theirs: ours for theirs, ours in names.items() if theirs not in starts}
+    """An entry that ends in a dot renames the start of a key. Each also applies to the path within a step's key."""
     unused = dict(names)
 
-    def translated(text: str, entries: Mapping[str, str]) -> str:
-        for theirs, ours in entries.items():
-            rest = "*" if entries is starts else ""
+    def translated(text: str) -> str:
+        for theirs, ours in sorted(names.items(), key=lambda entry: entry[0].endswith(".")):
+            rest = "*" if theirs.endswith(".") else ""
             if found := re.fullmatch(_as_regex(theirs + rest), text):
                 unused.pop(theirs, None)
                 return _filled(ours + rest, found.groups())
         return text
 
     def new_name(key: str) -> str:
-        whole = translated(key, wholes)
-        started = translated(key, starts) if whole == key else whole
-        prefix, path = split_key(started)
-        if not prefix:
-            return started
-        whole = translated(path, wholes)
-        return prefix + (translated(path, starts) if whole == path else whole)
+        prefix, path = split_key(translated(key))
+        return prefix + translated(path) if prefix else path
 
     result: dict[str, Tensor] = {}
     for key, values in tensors.items():
@@ -75,7 +70,7 @@ def renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str], notes: list
 def _as_regex(pattern: str) -> str:
     """`{}` stands for a number, and `*` for any text."""
     pieces = WILDCARD.split(pattern)
-    groups = ["(.+)" if wildcard.startswith("*") else r"(\d+)" for wildcard in WILDCARD.findall(pattern)]
+    groups = ["(.+)" if wildcard.startswith("*") else r"0*(\d+)" for wildcard in WILDCARD.findall(pattern)]
     return "".join(re.escape(piece) + group for piece, group in zip(pieces, [*groups, ""], strict=True))
 
 
@@ -90,8 +85,9 @@ def from_hidden_states(tensors: Mapping[str, Tensor], golden: Golden, layers: in
     `layers` is the model's number of blocks, where it is known.
     """
     result = dict(tensors)
-    for key in [key for key in tensors if split_key(key)[1] == HIDDEN_STATES and tensors[key].ndim > 2]:
-        result |= {f"{key}.{index}": values for index, values in enumerate(result.pop(key))}
+    for key, stack in tensors.items():
+        if split_key(key)[1] == HIDDEN_STATES and stack.ndim > 2 and len(stack) > 1:
+            result |= {f"{key}.{index}": values for index, values in enumerate(result.pop(key))}
     listed = {key: found for key in result if (found := re.fullmatch(rf"(.*){HIDDEN_STATES}\.(\d{{1,9}})", key))}
     if not listed:
         return result
@@ -100,11 +96,16 @@ def from_hidden_states(tensors: Mapping[str, Tensor], golden: Golden, layers: in
     names = {key: key.replace("logits", "lm_head") for key in result if split_key(key)[1] == "logits"}
     for key, found in listed.items():
         index = int(found[2])
-        if index <= last:
-            names[key] = found[1] + {0: "model.embed_tokens", last: "model.norm"}.get(
-                index, f"model.layers.{index - 1}"
-            )
-    return {key if names.get(key, key) in result else names[key]: values for key, values in result.items()}
+        if index == 0:
+            names[key] = f"{found[1]}model.embed_tokens"
+        elif index == last:
+            names[key] = f"{found[1]}model.norm"
+        elif index < last:
+            names[key] = f"{found[1]}model.layers.{index - 1}"
+    for key, name in names.items():
+        if name not in result:
+            result[name] = result.pop(key)
+    return result
 
 
 def unfused(tensors: Mapping[str, Tensor], golden: Golden) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from refzoo.ops.errors import require
 
-from .inputs import IDS_KEY, MASK_KEY, PROMPT_KEYS
+from .inputs import IDS_KEY, MASK_KEY, PROMPT_KEYS, TOKEN_KEYS
 from .measures import Line, error_of, has_positions_first, overlap
 from .replay import Replay
 from .runs import Run, split_key
@@ -46,19 +46,30 @@ def prompts_of(tensors: Mapping[str, Tensor], golden: Golden) -> dict[str, list[
     return prompts
 
 
+def generated_ids(tensors: Mapping[str, Tensor], golden: Golden) -> dict[str, list[int]]:
+    """By key, the tokens that the port went on with. They may follow a copy of the prompt."""
+    prompt = list(golden.about.inputs.passes()[""].ids)
+    decoding = golden.about.inputs.decoding
+    if decoding is None:
+        return {}
+    found = port_ids(tensors, TOKEN_KEYS)
+    has_prompt = {key: ids[: len(prompt)] == prompt and ids != decoding.token_ids for key, ids in found.items()}
+    return {key: ids[len(prompt) :] if has_prompt[key] else ids for key, ids in found.items()}
+
+
 def _is_padded(theirs: list[int], ours: list[int]) -> bool:
     spare = len(theirs) - len(ours)
     return spare >= LEAST_PADDING and theirs in (ours + theirs[-1:] * spare, theirs[:1] * spare + ours)
 
 
-def ids_failure(key: str, theirs: list[int], ours: list[int]) -> Line:
+def ids_failure(key: str, theirs: list[int], ours: list[int], start: int = 0) -> Line:
     same = next((index for index, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), None)
     place = min(len(theirs), len(ours)) if same is None else same
     shown = slice(place, place + TOKENS_SHOWN)
-    fault = f"from position {place} the port has the ids {theirs[shown]}, and the golden {ours[shown]}"
+    fault = f"from position {start + place} the port has the ids {theirs[shown]}, and the golden {ours[shown]}"
     fault += f" ({len(theirs)} and {len(ours)} in all)"
     if place < len(theirs):
-        fault = f"position {place} is token {theirs[place]}; {fault}"
+        fault = f"position {start + place} is token {theirs[place]}; {fault}"
     return Line(name=key, passed=False, error=None, limit=0.0, shape=[len(theirs)], from_position=place, fault=fault)
 
 
@@ -67,7 +78,7 @@ def first_wrong_ids(prompts: Mapping[str, list[int]], golden: Golden) -> Line | 
     for key, theirs in prompts.items():
         ours = list(passes[split_key(key)[0]].ids)
         if theirs != ours:
-            return ids_failure(key, theirs, ours)
+            return ids_failure(key, theirs, ours, golden.about.inputs.start_of(key))
     return None
 
 

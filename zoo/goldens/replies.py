@@ -1,5 +1,6 @@
 """What a server says that it generated: an OpenAI-style reply, its list of log-probabilities, or bare tokens."""
 
+import math
 from collections.abc import Mapping
 from numbers import Integral
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from refzoo.loaders.containers.settings import Settings
 from refzoo.ops.errors import RefzooError, require
 
-from .inputs import FIGURE_LIMIT
+from .inputs import FIGURE_LIMIT, PROMPT_KEYS
 
 Token = int | str  # an id, or the token's text
 ID_PREFIX = "token_id:"  # With this, vLLM gives an id in place of a text.
@@ -28,7 +29,7 @@ class Reply(NamedTuple):
 
 
 def is_reply(value: Mapping[str, object]) -> bool:
-    has_section = isinstance(value.get("logprobs"), Mapping)
+    has_section = isinstance(value.get("logprobs"), Mapping) or isinstance(value.get("error"), Mapping | str)
     return has_section or any(isinstance(value.get(key), list | str) for key in REPLY_KEYS)
 
 
@@ -36,13 +37,15 @@ def parse_reply(value: object) -> Reply:
     if isinstance(value, list | tuple):
         return Reply([_choice(item) for item in value])
     whole = Settings(value)
+    require("error" not in whole, f"the reply is an error: {whole.raw('error', '')!s:.200}")
     section = whole
     if "choices" in whole:
         choices = whole.get("choices", list)
         require(len(choices) == 1, f"the reply has {len(choices)} choices; ask for one")
         section = Settings(choices[0], "choices.0.")
-    prompt_ids = section.get("prompt_token_ids", list, []) or whole.get("prompt_token_ids", list, [])
-    require(all(type(token) is int for token in prompt_ids), "prompt_token_ids must be whole numbers")
+    listed = (part.get(key, list, []) for part in (section, whole) for key in ("prompt_token_ids", *PROMPT_KEYS))
+    prompt_ids: list[int] = next(filter(None, listed), [])
+    require(all(type(token) is int for token in prompt_ids), "the prompt's ids must be whole numbers")
     prompt_length = whole.section("usage").get("prompt_tokens", int, 0) or whole.get("tokens_evaluated", int, 0)
     return Reply(_choices(section), _text(section), prompt_ids or None, prompt_length or None)
 
@@ -105,6 +108,8 @@ def _token(given: object) -> Token:
 
 
 def _number(given: object) -> float:
+    if given == -math.inf:
+        return -FIGURE_LIMIT
     if not isinstance(given, int | float) or not abs(given) < FIGURE_LIMIT:
         raise RefzooError(f"a log-probability must be a finite number, not {given!r:.40}")
     return float(given)

@@ -55,7 +55,7 @@ class Comparison(Report):
 
     def headline(self) -> str:
         """The verdict, with what it rests on and what was ignored."""
-        clauses = [self._passing() if self.passed else self._failing()]
+        clauses = [self._passing() if self.passed else f"FAILED: {self.failure()}"]
         if self.not_in_golden:
             clauses.append(self._ignoring())
         return inert_line("; ".join(clauses))
@@ -71,15 +71,14 @@ class Comparison(Report):
             verdict += f", but {' and '.join(self.gaps)}"
         return f"{verdict}; the pass is weak: {self.weakness}" if self.weakness else verdict
 
-    def _failing(self) -> str:
+    def failure(self) -> str:
+        """Why it failed, in a phrase."""
         line = first_wrong(self.tensors)
         if line is None:
             if self.missing:
-                return some_names("FAILED: required, and missing", self.missing)
-            return (
-                "FAILED: a replay is required, and there was none" if self.tensors else "FAILED: nothing was compared"
-            )
-        verdict = f"FAILED: first wrong at {line['name']}"
+                return some_names("required, and missing", self.missing)
+            return "a replay is required, and there was none" if self.tensors else "nothing was compared"
+        verdict = f"first wrong at {line['name']}"
         if not line["error"]:
             return verdict
         worst = f"worst at position {line['position']}, channel {line['channel']}"

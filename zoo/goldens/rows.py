@@ -1,6 +1,7 @@
 """Cuts a port's tensors to the golden's rows: it drops padding, and parts a prompt from the steps that follow it."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,12 @@ from .stored_golden import Golden
 RESEMBLES = 0.5  # Unrelated rows have an error of 1 or more.
 
 
-def fitted_rows(tensors: Mapping[str, Tensor], golden: Golden, notes: list[str]) -> dict[str, Tensor]:
+class Fitted(NamedTuple):
+    tensors: dict[str, Tensor]
+    guessed_padding: bool  # Rows were left out that no mask marks as padding.
+
+
+def fitted_rows(tensors: Mapping[str, Tensor], golden: Golden, notes: list[str]) -> Fitted:
     """A tensor that fits in no way stays as it is, and is failed by its shape."""
     fitting = _Fitting(tensors, golden)
     result = dict(tensors)
@@ -28,7 +34,7 @@ def fitted_rows(tensors: Mapping[str, Tensor], golden: Golden, notes: list[str])
         "the rows after the prompt's were taken for the steps'": fitting.joined,
     }
     notes += [some_names(title, sorted(keys)) for title, keys in done.items() if keys]
-    return result
+    return Fitted(result, fitting.guessed_padding)
 
 
 class _Fitting:
@@ -40,6 +46,7 @@ class _Fitting:
         self.with_more_columns: set[str] = set()
         self.padded: set[str] = set()
         self.joined: set[str] = set()
+        self.guessed_padding = False
 
     def parts(self, key: str) -> dict[str, Tensor]:
         """The port's tensor under `key`, and under those of the steps that it holds too."""
@@ -113,11 +120,15 @@ class _Fitting:
         start = min(starts, key=lambda start: self._distance(key, rows[start : start + tokens]))
         after = rows[start + tokens :]
         # Wrong steps must not pass for padding, so as many rows as there are steps are always judged as steps.
-        has_steps = steps and len(after) > 0 and (len(after) == len(steps) or self._is_step(steps[0], after[:1]))
+        written = int(after.flatten(1).ne(0).any(1).sum())
+        has_mask = split_key(key)[0] + MASK_KEY in self.tensors
+        are_steps = has_mask or len(steps) in (len(after), written)
+        has_steps = steps and len(after) > 0 and (are_steps or self._is_step(steps[0], after[:1]))
         parts = dict(zip(steps, after.split(1), strict=False)) if has_steps else {}
         if len(parts) < spare:
-            if not self.golden.about.run_class.takes_padding:
+            if has_mask or not self.golden.about.run_class.takes_padding:
                 return None
+            self.guessed_padding = True
             self.padded.add(key)
         if parts:
             self.joined.add(key)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .explanations import FIT, Explanation, best_cause
 from .inputs import Decoding
-from .measures import Line, has_positions_first, overlap, position_errors
+from .measures import Line, error_of, has_positions_first, overlap
 from .replay import Replay
 from .routing import is_choices
 from .runs import Run, split_key
@@ -58,7 +58,7 @@ def _unseen_ids(run: Run, earlier_ids: Sequence[int]) -> Iterator[tuple[str, lis
 
 
 def wrong_token_cause(replay: Replay, failure: Line) -> str | None:
-    """Whether another token gives the first wrong row. It can only if that is the port's first tensor in its pass."""
+    """Whether one other token, at the first wrong row, gives the tensor. That must be the port's first in its pass."""
     run = replay.run
     key = failure["name"]
     prefix, _ = split_key(key)
@@ -78,12 +78,10 @@ def wrong_token_cause(replay: Replay, failure: Line) -> str | None:
         other = Replay(_with_token(run, place, token), replay.tensors, replay.arithmetic)
         other.record_exactly()
         theirs = other.given(key, other.exact[key]).reshape(exact.shape)
-        error = float(position_errors(key, theirs, other.exact[key])[position])
+        error = error_of(key, theirs, other.exact[key])
         cause = f"a wrong token: position {place} is token {token}, and the golden's is {ids[position]}"
         explanations.append(Explanation(cause, error))
-    own = failure.copy()
-    own["error"] = float(position_errors(key, found.values, exact)[position])
-    return best_cause(explanations, own)
+    return best_cause(explanations, failure)
 
 
 def _likely_tokens(run: DecodingRun, row: Tensor, right_row: Tensor, place: int) -> set[int]:
@@ -127,5 +125,5 @@ def _errors(replay: Replay) -> dict[str, float]:
     errors = {}
     for key, exact in replay.exact.items():
         if found := overlap(key, replay.given(key, exact), exact.shape):
-            errors[key] = float(position_errors(key, found.values, exact[found.region]).max())
+            errors[key] = error_of(key, found.values, exact[found.region])
     return errors

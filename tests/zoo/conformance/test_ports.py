@@ -95,10 +95,10 @@ def test_a_wrong_tokenizer_fails(suite):
     def port(model, given, output):
         for number, request in enumerate(json.loads(given.read_text())["requests"]):
             prefix = f"request.{number}." if number else ""
-            np.save(output / f"{prefix}prompt_ids.npy", request["prompt_ids"][: -1 if number else None])
+            np.save(output / f"{prefix}tokenized_ids.npy", request["prompt_ids"][: -1 if number else None])
 
     (case,) = refzoo.check(suite, port, only="tokenizer-digits").cases
-    assert (case["status"], case["first_failure"]) == ("failed", "request.1.prompt_ids")
+    assert (case["status"], case["first_failure"]) == ("failed", "request.1.tokenized_ids")
 
 
 @pytest.fixture(scope="module")

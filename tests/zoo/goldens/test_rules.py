@@ -79,6 +79,12 @@ def test_a_tensor_that_is_another_of_the_goldens(run, tmp_path, has_model):
     assert report.method == ("replay" if has_model else "end to end")
 
 
+def test_factors_that_fit_equally_well_are_all_named(run):
+    golden, tensors = run(numpy_mistakes.dumping("1.mlp.down_proj", lambda self, x: x * 1.1))
+    cause = refzoo.compare(golden, only_blocks(tensors)).likely_cause
+    assert all(f"a constant factor of 1.1, in model.layers.1.mlp.{part}_proj." in cause for part in ("up", "down"))
+
+
 def test_an_unknown_mistake_gets_its_boundary_and_no_cause(run):
     golden, tensors = run(numpy_port.Qwen3)
     key = "model.layers.0.mlp.up_proj"

@@ -349,3 +349,24 @@ def test_a_speech_decoder_alone(tiny, tmp_path, cli):
             assert (report.passed, report.method) == (True, "replay")
     with pytest.raises(RefzooError, match=r"must be \[frames, 64\]"):
         refzoo.golden(decoder, golden, encoder_states=torch.ones(3, 5))
+
+
+def test_tokens_beside_tensors_hide_nothing(golden, right):
+    tokens = about(golden)["inputs"]["token_ids"]
+    for extra in ({"tokens": tokens}, {"text": "Hi"}, {"hidden_states": right["model.norm"][None]}):
+        assert refzoo.compare(golden, {"lm_head": right["lm_head"]} | extra).not_in_golden == list(extra)
+        assert not refzoo.compare(golden, {"lm_head": (right["lm_head"] * 5).tolist()} | extra, explain=False).passed
+    assert refzoo.compare(golden, {"lm_head": right["lm_head"], "token_ids": IDS + tokens}).passed
+    assert not refzoo.compare(golden, {"prompt_ids": [5] * 7, "tokens": tokens}).passed
+
+
+def test_a_token_that_is_not_the_replys_own_best_fails(golden, right):
+    log_p = right["lm_head"][-1].log_softmax(-1)
+    best, worst = ({"id": int(token), "logprob": float(log_p[token])} for token in (log_p.argmax(), log_p.argmin()))
+    assert "sampled or misread" in refzoo.compare(golden, [worst | {"top_logprobs": [best]}]).likely_cause
+
+
+def test_rows_that_were_taken_for_padding_are_in_the_first_line(golden, right):
+    longer = {"lm_head": F.pad(right["lm_head"], (0, 0, 0, 3), value=1)}
+    assert "further rows taken for padding" in first_line(refzoo.compare(golden, longer))
+    assert not refzoo.compare(golden, longer | {"attention_mask": [1] * 10}, explain=False).passed

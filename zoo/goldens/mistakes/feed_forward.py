@@ -37,6 +37,11 @@ def _after_the_product(site: Site[GatedFeedForward, None], x: Tensor) -> Tensor:
     return mlp.down_proj(mlp.gated(mlp.act_fn(mlp.gate_proj(x) * mlp.up_proj(x))))
 
 
+def _added(site: Site[GatedFeedForward, None], x: Tensor) -> Tensor:
+    mlp = site.module
+    return mlp.down_proj(mlp.gated(mlp.act_fn(mlp.gate_proj(x)) + mlp.up_proj(x)))
+
+
 def _overflowing(site: Site[nn.SiLU, None], x: Tensor) -> Tensor:
     return site.right(x).masked_fill(x.float().exp().isinf(), torch.nan)
 
@@ -47,5 +52,6 @@ MISTAKES = (
     Mistake(
         "two steps in swapped order: the activation function after the product", GatedFeedForward, _after_the_product
     ),
+    Mistake("the gate added to the up projection, in place of their product", GatedFeedForward, _added),
     Mistake("a sigmoid written as exp(x) / (1 + exp(x)), which overflows", nn.SiLU, _overflowing, overflows=True),
 )

@@ -76,6 +76,17 @@ def _spread_over_head(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -
     return turn_by(replace(config, base=config.base**share), x, rotation)
 
 
+def _in_place(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin, _ = rotation
+    first, second, rest = x.tensor_split((cos.shape[-1], 2 * cos.shape[-1]), -1)
+    first = first * cos - second * sin
+    return torch.cat((first, first * sin + second * cos, rest), -1)
+
+
+def _by_head(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
+    return _turn_at(site, x.transpose(1, 2), torch.arange(x.shape[2], device=x.device)[None]).transpose(1, 2)
+
+
 def _from_the_prompts_end(site: Site[Rotate, None], x: Tensor, rotation: Rotation) -> Tensor:
     return _turn_at(site, x, rotation.positions - len(site.run.inputs.passes()[""].ids))
 
@@ -136,6 +147,8 @@ MISTAKES = (
     _mistake("RoPE positions that stay at 0", Rotate, _at_zero),
     _mistake("RoPE turning the wrong way", Rotate, _backwards),
     _mistake("RoPE on only half of each head", Rotate, _half_width),
+    _mistake("RoPE done in place, so that the second half reads the turned first half", Rotate, _in_place),
+    _mistake("RoPE positions that run along the heads, in place of the tokens", Rotate, _by_head),
     _mistake("RoPE positions that count the steps from 0", Rotate, _from_the_prompts_end, in_steps=True),
     _mistake("RoPE positions that stay at the prompt's length", Rotate, _at_the_prompts_end, in_steps=True),
     *(_mistake(cause, Rotate, _other_yarn(change), only_if=_has_yarn) for cause, change in YARN_CHANGES.items()),

@@ -1,7 +1,7 @@
 """Mistakes that are derived from the failing model itself, by rules, where `mistakes/` lists them one by one."""
 
 from ..mistakes.mistake import Mistake
-from . import caches, inputs, terms, weights
+from . import caches, fused, inputs, terms, weights
 from .scene import Scene
 
 # Where two rules give the same tensor, the earlier one is named.
@@ -9,7 +9,9 @@ RULES = (
     weights.other_weights,
     weights.other_layers,
     weights.outside_the_blocks,
+    fused.other_splits,
     inputs.swapped_steps,
+    inputs.repeated_steps,
     inputs.other_inputs,
     terms.wrong_terms,
     inputs.other_streams,

@@ -56,7 +56,8 @@ def _contents(scene: Scene, block: str, role: str) -> dict[str, Content]:
             if source.startswith(f"{parent}.") and not is_same(values, own):
                 contents[f"{source} as its {part}"] = partial(_from_module, source, index)
     if keys := [source for source in scene.roles(block) if source == f"{parent}.k_rope"]:
-        contents["keys that RoPE has turned twice"] = partial(_turned_twice, keys[0])
+        contents["keys that RoPE has turned twice"] = partial(_turned, keys[0], 0)
+        contents["values that RoPE has turned"] = partial(_turned, keys[0], 1)
     for which in NEIGHBOURS:
         contents[f"the keys and values of {which}"] = partial(_from_layer, which, role)
     return contents
@@ -90,12 +91,13 @@ def _from_module(source: str, index: int, call: Call, k: Tensor, v: Tensor) -> t
     return (_over_passes(parts, k), v) if index == 0 else (k, _over_passes(parts, v))
 
 
-def _turned_twice(source: str, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _turned(source: str, index: int, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     turn = call.forward(source)
     rope = call.scene.run.rope
     if turn is None or rope is None:
         return k, v
-    return turn(k, rope.forward(torch.arange(k.shape[1], device=k.device)[None], k.dtype)), v
+    rotation = rope.forward(torch.arange(k.shape[1], device=k.device)[None], k.dtype)
+    return (turn(k, rotation), v) if index == 0 else (k, turn(v, rotation))
 
 
 def _from_layer(which: str, role: str, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,6 +58,27 @@ def swapped_steps(scene: Scene) -> Iterator[Mistake]:
                 yield scene.in_blocks(f"two steps in swapped order: {order}", changes)
 
 
+def repeated_steps(scene: Scene) -> Iterator[Mistake]:
+    """A module that keeps a tensor's shape, applied twice."""
+    for block in scene.examples():
+        for role, module in scene.roles(block).items():
+            if _keeps_the_shape(scene, block, role, module):
+                yield scene.in_blocks(f"{role} applied twice", {role: _twice})
+    for path in scene.suspects:
+        parent, _, name = path.rpartition(".")
+        is_outside = not path.startswith(tuple(scene.run.blocks)) and parent and path in scene.modules
+        if is_outside and _keeps_the_shape(scene, parent, name, scene.modules[path]):
+            yield Mistake(f"{path} applied twice", nn.Module, _site_twice, paths=f"^{re.escape(path)}$")
+
+
+def _twice(call: Call, right: Forward, x: Tensor, *rest: object) -> Tensor:
+    return right(right(x, *rest), *rest)
+
+
+def _site_twice(site: Site[nn.Module, None], x: Tensor, *rest: object) -> Tensor:
+    return site.right(site.right(x, *rest), *rest)
+
+
 def _keeps_the_shape(scene: Scene, block: str, role: str, module: nn.Module) -> bool:
     x = first_tensor(scene.arguments(block, role))
     y = scene.output(block, role)
