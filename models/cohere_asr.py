@@ -14,7 +14,7 @@ from refzoo.ops.log_mel import HOP
 from refzoo.ops.norms import at_least_float32
 
 from .conformer import Conformer, ConformerConfig, sinusoids, valid_states
-from .parts import CausalStack
+from .parts import CausalStack, token_grid
 
 LANGUAGES = ("en", "fr", "de", "es", "it", "pt", "nl", "pl", "el", "ar", "ja", "zh", "vi", "ko")
 
@@ -141,8 +141,9 @@ class CohereDecoder(CausalStack):
         if isinstance(memory, Tensor):
             memory = self.remember(memory)
         states = self.states(cache)
-        placement = place(ids, positions, mask, cache, lengths)
-        x = self.embedding_layernorm(self.embed_tokens(ids) + self.pos_emb(placement.positions))
+        placement = place(token_grid(ids, self.config.hidden_size), positions, mask, cache, lengths)
+        x = ids if ids.is_floating_point() else self.embed_tokens(ids)
+        x = self.embedding_layernorm(x + self.pos_emb(placement.positions))
         for block, heard, state in zip(self.layers, memory.layers, states, strict=True):
             x = block(x, heard, memory.mask, placement, state)
         return self.norm(x)

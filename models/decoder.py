@@ -10,7 +10,7 @@ from refzoo.ops import GatedFeedForward, KVCache, RMSNorm, Rope, RopeConfig
 from refzoo.ops.cache import place
 from refzoo.ops.errors import RefzooError, require
 
-from .parts import CausalStack
+from .parts import CausalStack, token_grid
 
 MOST_EXPERTS = 2**17  # in all layers together; each is a module, which takes time to build
 
@@ -113,7 +113,10 @@ class ExpertsConfig(DecoderConfig):
 
 
 class Decoder(CausalStack):
-    """The backbone: token ids [B, T] to hidden states [B, T, D]. `refzoo.ops.cache.place` explains the rest."""
+    """The backbone: token ids [B, T] to hidden states [B, T, D]. `refzoo.ops.cache.place` explains the rest.
+
+    Embeddings [B, T, D] may stand in place of the ids, here and in every model that is built on this.
+    """
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -134,8 +137,8 @@ class Decoder(CausalStack):
         if mask is not None and mask.ndim == 3 and not self.obeys_masks:
             raise RefzooError("a mask [B, T, S] cannot hide a token from this model's recurrent layers; use cache.copy")
         states = self.states(cache)
-        placement = place(ids, positions, mask, cache, lengths)
-        x = self.embed_tokens(ids)
+        placement = place(token_grid(ids, self.config.hidden_size), positions, mask, cache, lengths)
+        x = ids if ids.is_floating_point() else self.embed_tokens(ids)
         rotation = self.rope(placement.positions, x.dtype)
         for block, state in zip(self.layers, states, strict=True):
             x = block(x, rotation, placement, state)

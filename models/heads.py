@@ -46,5 +46,5 @@ class PooledConfig(HeadConfig):
 def real_tokens(ids: Tensor, lengths: Tensor | None) -> Tensor:
     """[B, T], True for the first `lengths` [B] tokens of each row, and False for the padding after them."""
     if lengths is None:
-        return torch.ones_like(ids, dtype=torch.bool)
+        return torch.ones(ids.shape[:2], dtype=torch.bool, device=ids.device)
     return torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
 from refzoo.ops import KVCache, LayerState, Mixer
-from refzoo.ops.errors import require
+from refzoo.ops.errors import RefzooError, require
 
 
 class Float32Part(nn.Module):
@@ -51,6 +51,15 @@ class CausalStack(Stack):
         sizes = f"the cache is for {len(cache.states)} layers, and the model has {len(self.layers)}"
         require(len(cache.states) >= len(self.layers), f"{sizes}; make it with the module's new_cache")
         return cache.states[: len(self.layers)]
+
+
+def token_grid(ids: Tensor, width: int) -> Tensor:
+    """A tensor [B, T] with an entry for each token, from ids or from embeddings [B, T, width]."""
+    if not ids.is_floating_point():
+        return ids
+    if ids.ndim != 3 or ids.shape[-1] != width:
+        raise RefzooError(f"ids are whole numbers, and embeddings [batch, tokens, {width}], not {list(ids.shape)}")
+    return ids[..., 0]
 
 
 def _mixers(module: nn.Module) -> list[Mixer]:

@@ -11,6 +11,7 @@ from .decision.answering import DecisionModel as DecisionModel
 from .decoding import Sampling as Sampling
 from .decoding import generate_tokens as generate_tokens
 from .embedding.embedding import EmbeddingModel as EmbeddingModel
+from .exploring.patching import patching_effects as patching_effects
 from .goldens.comparison import assert_matches as assert_matches
 from .goldens.comparison import compare as compare
 from .goldens.exports import export_golden as export_golden
@@ -24,6 +25,7 @@ from .loading import load_config as load_config
 from .loading import load_state_dict as load_state_dict
 from .loading import load_tokenizer as load_tokenizer
 from .ops.errors import RefzooError as RefzooError
+from .sites import Site as Site
 from .speech.audio import read_audio as read_audio
 from .speech.transcribing import SpeechModel as SpeechModel
 from .speech.transcript import Transcript as Transcript

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from .sites import is_hooked, warn_of_padding
 
 T = TypeVar("T")
+TOKENS_IN_A_BATCH = 1024  # of several rows, with their padding
 
 
 def pad_right(rows: Sequence[Sequence[float]], fill: float = 0, device: torch.device | str = "cpu") -> Tensor:
@@ -26,3 +29,21 @@ def groups(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list
         group.append(item)
     if group:
         yield group
+
+
+def in_batches(
+    module: nn.Module, lengths: Sequence[int], batch_size: int, kinds: Sequence[int] | None = None
+) -> Iterator[list[int]]:
+    """The indices of rows that run together. Only rows of one kind do, and like lengths, unless a hook is on."""
+    kinds = kinds or [0] * len(lengths)
+    order = list(range(len(lengths)))
+    if not is_hooked(module):
+        order.sort(key=lambda index: (kinds[index], -lengths[index]))
+
+    def fits(batch: list[int]) -> bool:
+        padded = len(batch) * max(lengths[index] for index in batch)
+        return len(batch) <= batch_size and padded <= TOKENS_IN_A_BATCH and kinds[batch[0]] == kinds[batch[-1]]
+
+    for batch in groups(order, fits):
+        warn_of_padding(module, [lengths[index] for index in batch])
+        yield batch

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from refzoo.ops.errors import RefzooError, require
+from refzoo.ops.norms import at_least_float32
 
 from .arguments import require_count, require_number
 
@@ -28,6 +29,26 @@ class Decoded:
 
     token_ids: list[int] = field(default_factory=list)
     stop_reason: str = ""
+    logprobs: list[float] = field(default_factory=list)  # These two are filled only where they are asked for.
+    best: list[dict[int, float]] = field(default_factory=list)  # the likeliest tokens' log-probabilities, by id
+
+
+class _Scores(NamedTuple):
+    """One step's log-probabilities: those of the chosen tokens [B], and the best ones [B, k] with their ids."""
+
+    chosen: Tensor
+    best: Tensor
+    best_ids: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, tokens: Tensor, count: int) -> "_Scores":
+        log_p = logits.to(at_least_float32(logits.dtype)).log_softmax(-1)
+        best, best_ids = log_p.topk(min(count, log_p.shape[-1]))
+        return cls(log_p.gather(1, tokens[:, None])[:, 0], best, best_ids)
+
+    def add_to(self, row: Decoded, index: int) -> None:
+        row.logprobs.append(float(self.chosen[index]))
+        row.best.append(dict(zip(self.best_ids[index].tolist(), self.best[index].tolist(), strict=True)))
 
 
 class NonFiniteLogits(RefzooError):
@@ -69,9 +90,9 @@ class Sampling:
             scores = scores.masked_fill(needless.scatter(-1, order, needless), -torch.inf)
         return scores.softmax(-1)
 
-    def chooser(self, rows: int) -> Callable[[Tensor], Tensor]:
-        """A function from logits [rows, V] to a drawn token for each row."""
-        generators = [self._generator() for _ in range(rows)]
+    def chooser(self, rows: int, seed_offsets: Sequence[int] | None = None) -> Callable[[Tensor], Tensor]:
+        """A function from logits [rows, V] to a drawn token for each row. The offsets set rows' seeds apart."""
+        generators = [self._generator(offset) for offset in seed_offsets or [0] * rows]
 
         def choose(logits: Tensor) -> Tensor:
             draws = torch.stack([torch.rand(1, generator=generator, dtype=torch.float64) for generator in generators])
@@ -81,8 +102,8 @@ class Sampling:
 
         return choose
 
-    def _generator(self) -> torch.Generator | None:
-        return None if self.seed is None else torch.Generator().manual_seed(self.seed % 2**64)
+    def _generator(self, offset: int) -> torch.Generator | None:
+        return None if self.seed is None else torch.Generator().manual_seed((self.seed + offset) % 2**64)
 
 
 @torch.inference_mode()
@@ -93,29 +114,36 @@ def token_stream(
     limits: Sequence[int],
     end_ids: Collection[int] = (),
     sampling: Sampling | None = None,
+    top_logprobs: int | None = None,
+    seed_offsets: Sequence[int] | None = None,
 ) -> Iterator[int]:
     """Adds to `rows`, and yields a row's index after each new token. The caller can end it by setting its reason."""
-    choose = sampling.chooser(len(rows)) if sampling else None
+    choose = sampling.chooser(len(rows), seed_offsets) if sampling else None
     steps_ahead = step.steps_ahead if isinstance(step, RunsAhead) else 1
     for row, limit in zip(rows, limits, strict=True):
         row.stop_reason = "" if limit else "max_new_tokens"
     ids = prompt
     while not all(row.stop_reason for row in rows):
         columns = []
+        scores = []
         for _ in range(min(steps_ahead, _steps_left(rows, limits))):
             logits = step(ids)
             require(logits.ndim == 2, f"a step must give logits [batch, vocabulary], not {list(logits.shape)}")
             best_scores, best_tokens = logits.max(-1)
             tokens = choose(logits) if choose else best_tokens
             columns.append(torch.where(best_scores.isfinite(), tokens, NOT_FINITE))
+            if top_logprobs is not None:
+                scores.append(_Scores.of(logits, tokens, top_logprobs))
             ids = tokens[:, None]
-        for column in torch.stack(columns).tolist():
+        for ahead, column in enumerate(torch.stack(columns).tolist()):
             for index, (row, token) in enumerate(zip(rows, column, strict=True)):
                 if row.stop_reason:
                     continue
                 if token == NOT_FINITE:
                     raise NonFiniteLogits(index, row.token_ids)
                 row.token_ids.append(token)
+                if scores:
+                    scores[ahead].add_to(row, index)
                 if token in end_ids:
                     row.stop_reason = "end_token"
                 elif len(row.token_ids) == limits[index]:

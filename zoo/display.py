@@ -17,6 +17,7 @@ ORANGE = "rgba(245,160,30,.35)"
 RED = "rgba(230,60,60,.35)"
 GREEN = "rgba(40,170,90,.35)"
 GREY = "rgba(128,128,128,.35)"
+DARKEST = 0.7  # Text of either theme can still be read on it.
 ITEMS_SHOWN = 16  # of a list
 COLUMN_GAP = "  "
 _CELL = f"text-align:left;vertical-align:top;padding:2px 12px 2px 4px;border-bottom:1px solid {GREY}"
@@ -104,6 +105,12 @@ def note(text: str) -> Markup:
 def chip(text: str, colour: str = GREY, title: object = "") -> Markup:
     style = f"background:{colour};border-radius:3px;padding:1px 2px;margin-right:1px;white-space:pre-wrap"
     return Markup('<span style="{}" title="{}">{}</span>').format(style, title, text)
+
+
+def shade(colour: str, strength: float) -> str:
+    """One of the colours above, from clear at 0 to its darkest at 1."""
+    hue, _, _ = colour.rpartition(",")
+    return f"{hue},{DARKEST * min(max(strength, 0), 1):.2f})"
 
 
 def verbatim(text: str) -> Markup:

@@ -1,11 +1,13 @@
 """Reading and replacing the outputs of modules, from outside them."""
 
 import difflib
+import inspect
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
@@ -15,9 +17,12 @@ from torch import Tensor, nn
 from refzoo.ops import Attention
 from refzoo.ops.errors import RefzooError, require
 
+from .sites import Site, Sites
+
 Patterns = str | Iterable[str]
-Change = Callable[[Tensor], Tensor] | Tensor
+Change = Callable[[Tensor], Tensor] | Callable[[Tensor, Site], Tensor] | Tensor
 Output = TypeVar("Output")
+KEEPS_GRAPH: ContextVar[bool] = ContextVar("keeps_graph", default=False)  # `logits` then allows gradients.
 OWN_MODULES = "to tell the places apart, put a copy.deepcopy of it at each"
 
 
@@ -111,10 +116,11 @@ def overriding(module: nn.Module, method: str, replacement: Callable[..., object
 
 
 @contextmanager
-def capture(module: nn.Module, *patterns: Patterns) -> Iterator[dict[str, list[Tensor]]]:
+def capture(module: nn.Module, *patterns: Patterns, keep_graph: bool = False) -> Iterator[dict[str, list[Tensor]]]:
     """Records the matching modules' outputs: `seen[path]` has a detached copy for each call.
 
     An output that is a tuple, as RoPE's is, stays one. A module at several paths has all its calls under the first.
+    With `keep_graph`, it has the outputs themselves, and each gets a `grad` in a backward pass.
     """
     matches = _matches(module, *patterns)
     for match in matches:
@@ -129,8 +135,28 @@ def capture(module: nn.Module, *patterns: Patterns) -> Iterator[dict[str, list[T
     def record(path: str, output: object) -> None:
         seen[path].append(cast(Tensor, _copy(output)))
 
-    with hooked(module, seen, record):
-        yield seen
+    def record_in_graph(path: str, output: object) -> object:
+        advice = "call model.logits or the module itself, outside torch.no_grad"
+        require(torch.is_grad_enabled(), f"keep_graph needs gradients, and this call has none; {advice}")
+        seen[path].append(cast(Tensor, _with_gradient(output)))
+        return seen[path][-1]
+
+    token = KEEPS_GRAPH.set(keep_graph or KEEPS_GRAPH.get())
+    try:
+        with hooked(module, seen, record_in_graph if keep_graph else record):
+            yield seen
+    finally:
+        KEEPS_GRAPH.reset(token)
+
+
+def _with_gradient(output: object) -> object:
+    """Where all the weights before a module are frozen or packed, the graph starts at its output."""
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        return output
+    # An identity gives its very input, and a view keeps apart the gradients of what else reads that.
+    tracked = output.view_as(output) if output.requires_grad else output.detach().requires_grad_()
+    tracked.retain_grad()
+    return tracked
 
 
 @runtime_checkable
@@ -154,22 +180,40 @@ def _copy(output: object) -> object:
 def patch(module: nn.Module, changes: Mapping[str, Change]) -> Iterator[None]:
     """Replaces the matching modules' outputs, by a function of the output or by a tensor that broadcasts to it.
 
+    A function that needs two arguments also gets a `Site`, with the module's path and the tokens' positions.
     `capture` sees the new output, whichever of the two blocks is the outer one.
     """
     require(isinstance(changes, Mapping), "give a dict from patterns to functions or tensors")
     with ExitStack() as stack:
+        sites = None
+        if any(map(_needs_a_site, changes.values())):
+            callable_modules(module)  # This refuses what is no module.
+            sites = Sites(module)
+            stack.enter_context(sites.following())
         for pattern, change in changes.items():
             matches = _matches(module, pattern)
             for match in matches:
                 cause = f"{match}, so the patch for {pattern!r} would change it at all of them"
                 require(match.matched == match.paths, f"{cause}; {OWN_MODULES}")
             paths = [match.paths[0] for match in matches]
-            stack.enter_context(hooked(module, paths, partial(_changed, change), first=True))
+            stack.enter_context(
+                hooked(module, paths, partial(_changed, change, sites if _needs_a_site(change) else None), first=True)
+            )
         yield
 
 
-def _changed(change: Change, path: str, output: Tensor) -> Tensor:
-    new = change(output) if callable(change) else change
+def _needs_a_site(change: Change) -> bool:
+    try:
+        parameters = inspect.signature(change).parameters.values()  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is a tensor, or one of PyTorch's own functions.
+        return False
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return sum(one.kind in positional and one.default is one.empty for one in parameters) == 2
+
+
+def _changed(change: Change, sites: Sites | None, path: str, output: Tensor) -> Tensor:
+    arguments = (output, sites.at(path, output)) if sites else (output,)
+    new = change(*arguments) if callable(change) else change
     if not isinstance(output, Tensor):
         return new  # A tuple has no one shape to check.
     require(isinstance(new, Tensor), f"the patch for {path} must give a tensor, not {type(new).__name__}")

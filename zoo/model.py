@@ -1,11 +1,12 @@
 """What the wrappers share."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from refzoo.loaders.adapter import Adapter
 from refzoo.loaders.checkpoint import BaseName
@@ -25,6 +26,7 @@ from refzoo.ops.errors import RefzooError
 from .display import Shown, facts
 from .fast.cuda.graph_step import GraphStep
 from .fast.packed import Packed
+from .hooks import Patterns
 from .steps import PREFILL_TOKENS, CachedStep
 
 Module = TypeVar("Module", bound=ModelModule, covariant=True)
@@ -81,6 +83,17 @@ class Model(Shown, Generic[Module, Config]):
     @property
     def packed(self) -> bool:
         return any(isinstance(module, Packed) for module in self.module.modules())
+
+    def activations(
+        self, inputs: Iterable[object], *patterns: Patterns, batch_size: int = 16
+    ) -> list[dict[str, Tensor]]:
+        """For each input, the matching modules' outputs by path: on the CPU, with no batch axis and no padding.
+
+        An input is a text or a list of ids; for a reranker a pair of a query and a document; for speech a clip.
+        """
+        from .exploring.activations import activations  # That module imports the wrappers.
+
+        return cast(list[dict[str, Tensor]], activations(self, inputs, patterns, batch_size))
 
     def save(self, path: Source, quant: str | None = None) -> Path:
         """Writes a GGUF if the name ends in .gguf, else a hub folder. With no `quant`, the module's dtype is kept."""

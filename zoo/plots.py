@@ -21,9 +21,11 @@ from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
 from .arguments import require_count
 from .decision.answering import DecisionModel
+from .decision.explaining import logit_terms
 from .decision.questions import Payload, parse_question
 from .drawing import ROW, as_array, axes_or_new, label_ticks, legend_beside, write_in_cell
 from .goldens.runs import split_key
+from .layer_plots import decay, expert_load, patching
 from .model import AnyModel
 from .pooled_plots import class_probabilities, ranking, similarity
 from .probing import attention_of, eager_model, of_head, reading, recording
@@ -41,10 +43,13 @@ __all__ = [
     "chosen_experts",
     "class_probabilities",
     "cross_attention",
+    "decay",
     "decision_terms",
     "errors",
+    "expert_load",
     "log_mel",
     "logit_lens",
+    "patching",
     "quantisation_error",
     "ranking",
     "similarity",
@@ -56,6 +61,7 @@ LAYER_IN_NAME = re.compile(r"(?:(?P<half>enc|dec)oder\.|model\.)layers\.(?P<numb
 AROUND_ROLE = re.compile(r"^model\.|layers\.\d+\.|\.weight$")
 LAYER_TICKS = 16
 EXPERTS_WRITTEN = 3  # in a cell
+TERM_LABELS = {"mlp": "MLP", "bias": "score bias"}
 
 
 class TranscriptOptions(TypedDict, total=False):
@@ -67,8 +73,17 @@ class TranscriptOptions(TypedDict, total=False):
     dither: bool
 
 
-def attention(model: AnyModel, prompt: Prompt, layer: int = 0, head: int | None = None, ax: Axes | None = None) -> Axes:
-    """Which tokens each token looks at."""
+def attention(
+    model: AnyModel,
+    prompt: Prompt | Mapping[str, object],
+    layer: int = 0,
+    head: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Which tokens each token looks at. For a decision, `prompt` is a request with one question.
+
+    A decision's picture has only the tokens that its head reads, each option's last and the query.
+    """
     read = reading(model, prompt)
     tokens = read.tokens
     watched = attention_of(read.backbone, layer)
@@ -76,11 +91,17 @@ def attention(model: AnyModel, prompt: Prompt, layer: int = 0, head: int | None 
         read.run()
     probs, which = of_head(watched.own(calls)[0], head)
 
-    ax = axes_or_new(ax, 2.8 + ROW * len(tokens), 1.7 + ROW * len(tokens))
+    queries = read.read_rows or dict(enumerate(tokens))
     future = np.triu(np.ones(probs.shape, bool), 1)
-    image = ax.imshow(np.ma.masked_array(as_array(probs), future), cmap="Blues", vmin=0, vmax=1)
-    label_ticks(ax.xaxis, tokens, rotation=90)
-    label_ticks(ax.yaxis, tokens)
+    shown = np.ma.masked_array(as_array(probs), future)[list(queries)]
+
+    ax = axes_or_new(ax, 2.8 + ROW * len(tokens), 1.7 + ROW * len(queries) + bool(read.read_rows))
+    if read.read_rows:
+        image = ax.imshow(shown, cmap="Blues", vmin=0, aspect="auto")
+    else:
+        image = ax.imshow(shown, cmap="Blues", vmin=0, vmax=1)
+    label_ticks(ax.xaxis, tokens, rotation=90, size=min(10, 800 / len(tokens)))
+    label_ticks(ax.yaxis, list(queries.values()))
     ax.figure.colorbar(image, ax=ax, label="probability", shrink=0.8)
     ax.set(title=f"Layer {watched.layer}, {which}", xlabel="key", ylabel="query")
     return ax
@@ -147,26 +168,25 @@ def chosen_experts(model: AnyModel, prompt: Prompt, every: int = 1, ax: Axes | N
 
 
 def decision_terms(model: AnyModel, state: Payload, question: Mapping[str, Any], ax: Axes | None = None) -> Axes:
-    """The bilinear and the MLP term of each option's logit, less their means, which the softmax ignores."""
+    """The terms of each option's logit as it is answered, less their means, which the softmax ignores."""
     model = eager_model(model, DecisionModel)
-    model.rows(state, {"question": question})  # This raises for a bad question, where `system_one` would answer.
-    head = model.module.head
-    with recording(head, [head.bilinear_term]) as bilinear_calls, recording(head, [head.mlp_term]) as mlp_calls:
-        model.system_one(state, {"question": question})
-    bilinear = as_array(bilinear_calls[0])
-    mlp = as_array(mlp_calls[0])
-    logits = bilinear + mlp
-    keys = list(parse_question(question).options)
+    (row,) = model.rows(state, {"question": question}).values()
+    parsed = parse_question(question, model.config.max_options)
+    terms = {name: as_array(values) for name, values in logit_terms(model.module, parsed, row).items()}
+    terms = {name: values - values.mean() for name, values in terms.items() if name != "bias" or values.any()}
+    keys = list(parsed.options)
 
-    ax = axes_or_new(ax, height=1.5 + 2 * ROW * len(keys))
+    ax = axes_or_new(ax, height=1.5 + len(terms) * ROW * len(keys))
     places = np.arange(len(keys))
-    ax.barh(places - 0.2, bilinear - bilinear.mean(), 0.4, label="bilinear")
-    ax.barh(places + 0.2, mlp - mlp.mean(), 0.4, label="MLP")
-    ax.plot(logits - logits.mean(), places, "kD", label="sum")
+    thickness = 0.8 / len(terms)
+    for number, (name, values) in enumerate(terms.items()):
+        offset = (number + 0.5) * thickness - 0.4
+        ax.barh(places + offset, values, thickness, label=TERM_LABELS.get(name, name))
+    ax.plot(sum(terms.values()), places, "kD", label="sum")
     ax.axvline(0, color="grey", linewidth=0.8)
     label_ticks(ax.yaxis, keys)
     ax.yaxis.set_inverted(True)
-    ax.set(title="The head's two terms", xlabel="logit, less the mean of the options")
+    ax.set(title="The terms of each option's logit", xlabel="logit, less the mean of the options")
     ax.legend()
     return ax
 

@@ -5,11 +5,13 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from numbers import Integral
+from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.progress import progress
 from refzoo.models import ClassifierConfig, EmbedderConfig, Pooled, RerankerConfig
 from refzoo.ops.errors import RefzooError, blame, require
@@ -19,6 +21,7 @@ from .arguments import require_count
 from .batching import groups, pad_right
 from .hooks import explain_non_finite
 from .model import Model
+from .sites import Prompts, is_hooked, running, warn_of_padding
 from .text.language import LanguageModel
 
 Module = TypeVar("Module", bound=Pooled, covariant=True)
@@ -48,6 +51,14 @@ class PooledModel(Model[Module, Config]):
         require(max(ids) < self.config.backbone.vocab_size, "this has a token that is past the model's vocabulary")
         return ids
 
+    def checked_ids(self, given: object) -> list[int]:
+        ids = plain_tree(cast(Sequence[int], given))
+        known = range(self.config.backbone.vocab_size)
+        is_list = isinstance(ids, list | tuple) and 0 < len(ids) <= self.config.context
+        are_ids = is_list and all(isinstance(token, Integral) and token in known for token in ids)
+        require(are_ids, "give a text, or the list that model.input_ids makes")
+        return list(ids)
+
     def _outputs(
         self, texts: Texts, ids_of: Callable[[str], list[int]], width: int, batch_size: int, unit: str = "text"
     ) -> Tensor:
@@ -69,9 +80,11 @@ class PooledModel(Model[Module, Config]):
             return len(batch) <= batch_size and padded <= min(TOKENS_AT_ONCE, sum(lengths) + MOST_PADDING)
 
         outputs = torch.empty(len(rows), width, dtype=at_least_float32(self.dtype), device="cpu")
-        longest_first = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        order = list(range(len(rows)))
+        if not is_hooked(self.module):
+            order.sort(key=lambda index: -len(rows[index]))
         with progress(self.activity, f"{unit}s", total=len(rows)) as bar:
-            for batch in groups(longest_first, fits):
+            for batch in groups(order, fits):
                 outputs[batch] = self._run([rows[index] for index in batch])[:, :width].to(outputs)
                 bar.update(len(batch))
         return outputs
@@ -87,8 +100,11 @@ class PooledModel(Model[Module, Config]):
     @torch.no_grad()
     def _run(self, rows: Sequence[Sequence[int]]) -> Tensor:
         ids = pad_right(rows, device=self.device)
-        lengths = torch.tensor([len(row) for row in rows], device=self.device)
-        outputs: Tensor = self.module(ids, lengths)
+        counts = [len(row) for row in rows]
+        lengths = torch.tensor(counts, device=self.device)
+        warn_of_padding(self.module, counts)
+        with running(Prompts.of(counts)):
+            outputs: Tensor = self.module(ids, lengths)
         if not outputs.isfinite().all():
             raise RefzooError(explain_non_finite(self.module, lambda: self.module(ids, lengths)))
         return outputs

@@ -1,15 +1,13 @@
 """Reads from a running model the values that the plots draw."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Integral
 from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.wrappers import unwrapped_tree
 from refzoo.models import Decoder, ModelModule
 from refzoo.models.parts import Stack
@@ -17,7 +15,10 @@ from refzoo.ops import Attention, Mixer
 from refzoo.ops.errors import RefzooError, require
 
 from .classifying.classifying import ClassifierModel
+from .decision.answering import DecisionModel
+from .decision.questions import parse_question, parse_request
 from .embedding.embedding import EmbeddingModel
+from .exploring.readers import one_row, reader_of
 from .hooks import callable_modules, hooked
 from .model import AnyModel
 from .pooled import FromLanguageModel, PooledModel
@@ -44,6 +45,7 @@ class Reading(NamedTuple):
     ids: list[int]
     tokens: list[str]
     device: torch.device
+    read_rows: Mapping[int, str] = {}  # the tokens that a decision head reads, each with what it stands for
 
     @torch.no_grad()
     def run(self) -> None:
@@ -51,8 +53,17 @@ class Reading(NamedTuple):
         require(states.isfinite().all(), "the model's states are not finite; check its weights and its dtype")
 
 
-def reading(model: object, prompt: Prompt) -> Reading:
-    """For a language model, or a model with a pooled head."""
+def reading(model: object, prompt: Prompt | Mapping[str, object]) -> Reading:
+    """For a language model or a model with a pooled head; or for a decision model, and a request with one question."""
+    if isinstance(model, DecisionModel):
+        decider = eager_model(model, DecisionModel)
+        row = one_row(reader_of(decider), prompt)
+        (question,) = parse_request(prompt).questions.values()
+        names = dict(zip(row.option_rows, parse_question(question).options, strict=True)) | {
+            len(row.ids) - 1: "(query)"
+        }
+        return Reading(decider.module.model, list(row.ids), decider.tokenizer.pieces(row.ids), decider.device, names)
+    prompt = cast(Prompt, prompt)
     if isinstance(model, PooledModel):
         pooled = eager_model(model, type(model))
         ids = _pooled_ids(pooled, prompt)
@@ -69,11 +80,7 @@ def _pooled_ids(model: AnyModel, prompt: Prompt) -> list[int]:
         if isinstance(model, EmbeddingModel | ClassifierModel):
             return model.input_ids(prompt)
         return model.text_ids(prompt, add_special_tokens=False)
-    ids = plain_tree(prompt)
-    known = range(model.config.backbone.vocab_size)
-    are_ids = isinstance(ids, list | tuple) and all(isinstance(token, Integral) and token in known for token in ids)
-    require(are_ids and 0 < len(ids) <= model.config.context, "give a text, or the list that model.input_ids makes")
-    return list(ids)
+    return model.checked_ids(prompt)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from torch import Tensor
 from refzoo.models import Decodable
 from refzoo.ops import KVCache
 
+from .sites import Prompts, running
+
 PREFILL_TOKENS = 512  # a row, in one pass
 ROOM = 256  # slots for new tokens before the cache first grows
 
@@ -31,8 +33,10 @@ class CachedStep:
     def __call__(self, ids: Tensor) -> Tensor:
         if self.cache is None:
             self.cache = self.new_cache(*ids.shape)
-            return self.prefill(ids, self.cache)
-        return self.extend(ids, self.cache)
+            with running(Prompts.of(self.lengths or [ids.shape[1]] * len(ids))):
+                return self.prefill(ids, self.cache)
+        with running(Prompts(None, [()] * len(ids))):
+            return self.extend(ids, self.cache)
 
     def new_cache(self, batch: int, prompt: int) -> KVCache:
         return self.module.new_cache(batch, prompt + ROOM)

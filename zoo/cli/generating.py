@@ -1,5 +1,6 @@
 """The command that runs a language model."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated
 
@@ -26,6 +27,10 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
+    top_logprobs: Annotated[
+        int | None, Option(help="With --json: each token's log-probability, and those of the best so many.")
+    ] = None,
+    samples: Annotated[int | None, Option(help="Draw so many continuations. With --json they are a list.")] = None,
     revision: Revision = None,
     base: Base = None,
     context: Context = None,
@@ -45,6 +50,9 @@ def generate(
         template["enable_thinking"] = thinking
     template.update(map(_template_option, option or ()))
     decoding = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
+    decoding["top_logprobs"] = top_logprobs
+    if top_logprobs is not None and not as_json:
+        raise refzoo.RefzooError("--top-logprobs shows only in JSON; add --json")
     text = _read_standard_input() if prompt == "-" else prompt
     loaded = load_as(
         refzoo.LanguageModel,
@@ -61,6 +69,11 @@ def generate(
     )
 
     is_chat = chat or bool(template)
+    if samples is not None:
+        draw: Callable[..., list[refzoo.Generation]] = loaded.chat if is_chat else loaded.generate
+        drawn = draw(text, max_new_tokens, samples=samples, **template, **decoding)
+        print(to_json([_as_json(one) for one in drawn]) if as_json else "\n---\n".join(one.text for one in drawn))
+        return
     stream = loaded.stream(text, max_new_tokens, is_chat, **template, **decoding)
     for piece in stream:
         if not as_json:
@@ -70,11 +83,15 @@ def generate(
     generation = stream.generation
     assert generation is not None
     if as_json:
-        print(to_json(asdict(generation)))
+        print(to_json(_as_json(generation)))
         return
     print()
     if generation.stop_reason in ("max_new_tokens", "context"):
         print_remark(f"(stopped by {generation.stop_reason})")
+
+
+def _as_json(generation: "refzoo.Generation") -> dict[str, object]:
+    return {key: value for key, value in asdict(generation).items() if value is not None}
 
 
 def _read_standard_input() -> str:

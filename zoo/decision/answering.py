@@ -1,19 +1,32 @@
 """Answering System One requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from refzoo.loaders.progress import progress
+from refzoo.loaders.wrappers import unwrapped_tree
 from refzoo.models import Decision2, Decision2Config
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..batching import groups
-from ..hooks import explain_non_finite
+from ..hooks import Patterns, explain_non_finite
 from ..model import Model
 from .branches import option_logits
-from .questions import Payload, Question, Questions, Request, Row, error_answer, overflow, parse_question, parse_request
+from .explaining import Explanation, Method, explanation
+from .questions import (
+    Payload,
+    Question,
+    Questions,
+    Request,
+    Row,
+    error_answer,
+    overflow,
+    parse_question,
+    parse_request,
+    payload_text,
+)
 from .response import Answer, Response, Usage
 
 WINDOW = 32  # This many requests are tokenized and sorted into batches together.
@@ -60,6 +73,28 @@ class DecisionModel(Model[Decision2, Decision2Config]):
                 question = parse_question(given, self.config.max_options)
                 rows[key] = question.checked_row(request.state, self.tokenizer, self.config)
         return rows
+
+    def explain(
+        self,
+        state: Payload,
+        question: Mapping[str, object],
+        option: str | None = None,
+        method: Method = "leave-one-out",
+    ) -> Explanation:
+        """The logits of one question's answer, their terms, and a weight for each token of the state.
+
+        The weights are for `option`, by default the likeliest. Leaving out each token takes a pass for each;
+        "gradient" estimates them all in one backward pass.
+        """
+        parsed = parse_question(question, self.config.max_options)
+        module = cast(Decision2, unwrapped_tree(self.module))
+        return explanation(module, self.tokenizer, payload_text(state, "state"), parsed, option, method)
+
+    def activations(  # type: ignore[override]
+        self, inputs: Iterable[object], *patterns: Patterns, batch_size: int = 16
+    ) -> list[dict[str, dict[str, Tensor]]]:
+        """For each request and each of its questions by id, the matching modules' outputs on that question's row."""
+        return cast(list[dict[str, dict[str, Tensor]]], super().activations(inputs, *patterns, batch_size=batch_size))
 
     def _respond(self, requests: Sequence[Request]) -> list[Response]:
         prepared = [self._prepare(request) for request in requests]

@@ -19,6 +19,7 @@ from refzoo.models import Decision2, Decision2Config, DecoderConfig
 from refzoo.ops import KVCache
 
 from ..batching import groups, pad_right
+from ..sites import Prompts, is_hooked, running, warn_of_padding
 from ..steps import PREFILL_TOKENS
 from .questions import Row, shared_length
 
@@ -69,9 +70,14 @@ def tree_inputs(trees: Sequence[Tree], device: torch.device, cached: int = 0) ->
 
 
 def _run(module: Decision2, trees: Sequence[Tree], cache: KVCache | None = None) -> list[Tensor]:
-    inputs = tree_inputs(trees, next(module.parameters()).device, cache.span if cache else 0)
+    cached = cache.span if cache else 0
+    inputs = tree_inputs(trees, next(module.parameters()).device, cached)
+    lengths = [cached + len(tree.ids) for tree in trees]
+    warn_of_padding(module, lengths)
+    with running(Prompts(lengths, [[cached + row for row in tree.query_rows] for tree in trees])):
+        padded = module(**inputs, cache=cache).cpu()
     counts = [len(rows) for tree in trees for rows in tree.option_rows]
-    return [logits[:count] for logits, count in zip(module(**inputs, cache=cache).cpu(), counts, strict=True)]
+    return [logits[:count] for logits, count in zip(padded, counts, strict=True)]
 
 
 def _run_from_trunk(module: Decision2, rows: Sequence[Row], shared: int, piece: int) -> list[Tensor]:
@@ -83,7 +89,8 @@ def _run_from_trunk(module: Decision2, rows: Sequence[Row], shared: int, piece: 
     cache = backbone.new_cache(1, shared + max(len(tree.ids) for tree in trees))
     trunk = rows[0].ids[:shared]
     for start in range(0, shared, piece):
-        backbone(torch.tensor([trunk[start : start + piece]], device=cache.lengths.device), cache=cache)
+        with running(Prompts(None, [()])):
+            backbone(torch.tensor([trunk[start : start + piece]], device=cache.lengths.device), cache=cache)
     logits = []
     for tree in trees:
         if cache.can_rewind:
@@ -111,6 +118,17 @@ def option_logits(
 
     results: list[list[Tensor]] = [[] for _ in requests]
     small: list[tuple[int, Tree]] = []
+    keeps_order = is_hooked(module)
+
+    def run_small() -> None:
+        if not keeps_order:
+            small.sort(key=lambda pair: len(pair[1].ids))  # Like lengths need the least padding.
+        for batch in groups(small, lambda batch: len(batch) * max(len(tree.ids) for _, tree in batch) <= BATCH_TOKENS):
+            logits = iter(_run(module, [tree for _, tree in batch]))
+            for index, tree in batch:
+                results[index] = [next(logits) for _ in tree.query_rows]
+        small.clear()
+
     for index, rows in enumerate(requests):
         if not rows:
             continue
@@ -118,11 +136,9 @@ def option_logits(
         tokens = shared + sum(len(row.ids) - shared for row in rows)
         if tokens <= piece and (backbone.obeys_masks or len(rows) == 1):
             small.append((index, grow_tree(rows, shared)))
-        else:
-            results[index] = _run_from_trunk(module, rows, shared, piece)
-    small.sort(key=lambda pair: len(pair[1].ids))  # Like lengths need the least padding.
-    for batch in groups(small, lambda batch: len(batch) * len(batch[-1][1].ids) <= BATCH_TOKENS):
-        logits = iter(_run(module, [tree for _, tree in batch]))
-        for index, tree in batch:
-            results[index] = [next(logits) for _ in tree.query_rows]
+            continue
+        if keeps_order:
+            run_small()
+        results[index] = _run_from_trunk(module, rows, shared, piece)
+    run_small()
     return results

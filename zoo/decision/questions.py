@@ -80,8 +80,11 @@ class Question:
             return logits
         return logits + logits.new_tensor([offsets[int(key)] for key in self.options])
 
+    def temperature(self, config: Decision2Config) -> float:
+        return config.temperatures.get(self.type, 1.0)
+
     def probabilities(self, logits: Tensor, config: Decision2Config) -> dict[str, float]:
-        scaled = self.biased(logits, config) / config.temperatures.get(self.type, 1.0)
+        scaled = self.biased(logits, config) / self.temperature(config)
         return dict(zip(self.options, scaled.softmax(-1).tolist(), strict=True))
 
     def answer(self, shares: dict[str, float]) -> Answer:

@@ -1,9 +1,17 @@
 """What a language model gives back."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from ..display import BLUE, ORANGE, Shown, chip, join, note, shorten
+
+
+class TokenChance(TypedDict):
+    id: int
+    token: str
+    logprob: float
 
 
 @dataclass(repr=False)
@@ -13,6 +21,9 @@ class Generation(Shown):
     token_ids: list[int]  # the new tokens, with the end token if one came
     stop_reason: str  # "end_token", "max_new_tokens", "context" or "stop_string"
     tokens: list[str] = field(default_factory=list)  # each new token as text
+    # These two come with `top_logprobs`. They are the model's own, before any temperature, top-k or top-p.
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[TokenChance]] | None = None  # for each new token, the likeliest first
 
     def __repr__(self) -> str:
         return f"Generation({shorten(self.text)!r}, {len(self.token_ids)} tokens, {self.stop_reason})"
@@ -21,7 +32,8 @@ class Generation(Shown):
         chips = []
         for index, (text, token) in enumerate(zip(self.tokens, self.token_ids, strict=False)):
             colour = ORANGE if index % 2 else BLUE
-            chips.append(chip(text, colour, f"id {token}"))
+            chance = f", probability {math.exp(self.logprobs[index]):.3g}" if self.logprobs else ""
+            chips.append(chip(text, colour, f"id {token}{chance}"))
         counts = f"{len(self.prompt_ids)} prompt tokens, {len(self.token_ids)} new"
         return join(chips) + note(f"{counts}, stopped by {self.stop_reason}")
 

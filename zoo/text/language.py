@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Integral
 from typing import Unpack, cast, overload
 
@@ -11,15 +12,19 @@ from torch import Tensor
 
 from refzoo.loaders.progress import progress
 from refzoo.loaders.tokenizers.messages import GivenMessage, is_message, plain_messages
+from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import CausalLM, DecoderConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
+from ..arguments import require_count
 from ..batching import pad_right
 from ..decoding import Decoded, NonFiniteLogits, token_stream
-from ..hooks import explain_non_finite
+from ..hooks import KEEPS_GRAPH, explain_non_finite
 from ..model import Model
-from .generation import Generation, Stream
+from ..sites import is_hooked, warn_of_padding
+from .generation import Generation, Stream, TokenChance
 from .options import ChatOptions, GenerateOptions, Options, split_options, without_numpy
+from .scoring import Pair, Score, continuation_logprobs
 from .text_stream import TextStream
 
 Array = Tensor | np.ndarray
@@ -34,6 +39,12 @@ GREEDY_THINKING = (
 )
 
 
+def _as_many(given: object) -> Sequence[Prompt] | None:
+    """None for one text or one list of ids."""
+    plain = without_numpy(given)
+    return plain if isinstance(plain, list | tuple) and not (plain and isinstance(plain[0], Integral)) else None
+
+
 def _is_messages(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
 
@@ -45,6 +56,19 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
     command = "generate"
 
     # To a type checker a text is also a sequence of texts, so the overloads for one input must stand first.
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: str | Sequence[int],
+        max_new_tokens: int = ...,
+        *,
+        samples: int,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Generation]: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], max_new_tokens: int = ..., *, samples: int, **options: Unpack[GenerateOptions]
+    ) -> list[list[Generation]]: ...
     @overload
     def generate(  # type: ignore[overload-overlap]
         self, prompt: str | Sequence[int], max_new_tokens: int = ..., **options: Unpack[GenerateOptions]
@@ -62,22 +86,33 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         self,
         prompt: Prompt | Sequence[Prompt],
         max_new_tokens: int = MAX_NEW_TOKENS,
+        *,
+        samples: int | None = None,
         **options: Unpack[GenerateOptions],
-    ) -> Generation | list[Generation]:
+    ) -> Generation | list[Generation] | list[list[Generation]]:
         """Continues a text or a list of ids. A list of prompts, or an array with two axes, gives a list.
 
-        The options are `temperature`, `top_k`, `top_p`, `seed`, `stop` and `batch_size`.
+        The options are `temperature`, `top_k`, `top_p`, `seed`, `stop`, `batch_size` and `top_logprobs`.
+        With `samples`, each prompt gives a list of so many generations, from the seeds `seed`, `seed + 1` and so on.
         """
-        chosen, _ = split_options(max_new_tokens, options, templated=False)
+        chosen, _ = split_options(max_new_tokens, {**options, "samples": samples}, templated=False)
         given = without_numpy(prompt)
         if not isinstance(given, list | tuple) or (given and isinstance(given[0], Integral)):
-            return self._generate([self.prompt_ids(cast(Prompt, given), room=1)], chosen)[0]
+            return self._results([self.prompt_ids(cast(Prompt, given), room=1)], chosen)[0]
         prompts = []
         for index, one in enumerate(given):
             with blame(f"prompt {index}"):
                 prompts.append(self.prompt_ids(one, room=1))
-        return self._generate(prompts, chosen)
+        return self._results(prompts, chosen)
 
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: Chat, max_new_tokens: int = ..., *, samples: int, **options: object
+    ) -> list[Generation]: ...
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: Sequence[Chat], max_new_tokens: int = ..., *, samples: int, **options: object
+    ) -> list[list[Generation]]: ...
     @overload
     def chat(  # type: ignore[overload-overlap]
         self, messages: Chat, max_new_tokens: int = ..., **options: Unpack[ChatOptions]
@@ -95,7 +130,7 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
 
     def chat(
         self, messages: Chat | Sequence[Chat], max_new_tokens: int = MAX_NEW_TOKENS, **options: object
-    ) -> Generation | list[Generation]:
+    ) -> Generation | list[Generation] | list[list[Generation]]:
         """Answers a user's text, or a list of messages. A list of either gives a list.
 
         It takes `system`, the options of `generate`, and any of the template's, such as `enable_thinking`.
@@ -104,7 +139,7 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         are_many = isinstance(messages, list | tuple) and bool(messages) and not _is_messages(messages)
         chats = cast(Sequence[Chat], messages if are_many else [messages])
         prompts = [self._chat_ids(chat, chosen, template) for chat in chats]
-        generations = self._generate(prompts, chosen)
+        generations = self._results(prompts, chosen)
         return generations if are_many else generations[0]
 
     @overload
@@ -122,18 +157,63 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         """Yields text as it comes, in whole characters. With `chat`, or given messages, it is like `chat`."""
         is_chat = chat or _is_messages(prompt)
         chosen, template = split_options(max_new_tokens, options, templated=is_chat)
+        require(chosen.samples is None, "a stream has one sample; generate and chat give several")
         if is_chat:
             ids = self._chat_ids(cast(Chat, prompt), chosen, template)
         else:
             ids = self.prompt_ids(cast(Prompt, prompt), room=1)
         return Stream(self._run([ids], chosen))
 
-    @torch.no_grad()
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self, prompt: str | Sequence[int], continuation: str | Sequence[int], *, batch_size: int = ...
+    ) -> Score: ...
+    @overload
+    def score(
+        self, prompt: Prompt | Sequence[Prompt], continuation: Prompt | Sequence[Prompt], *, batch_size: int = ...
+    ) -> list[Score]: ...
+
+    def score(
+        self, prompt: Prompt | Sequence[Prompt], continuation: Prompt | Sequence[Prompt], *, batch_size: int = 8
+    ) -> Score | list[Score]:
+        """The log-probability of each token of a continuation. Lists give a list; one of the two may serve for all."""
+        prompts, continuations = _as_many(prompt), _as_many(continuation)
+        counts = {len(many) for many in (prompts, continuations) if many is not None}
+        require(len(counts) < 2, "give as many prompts as continuations, or one of either for all")
+        pairs = []
+        for index in range(max(counts, default=1)):
+            with blame(f"pair {index}") if counts else nullcontext():
+                first = cast(Prompt, prompt) if prompts is None else prompts[index]
+                pairs.append(
+                    self._pair(first, cast(Prompt, continuation) if continuations is None else continuations[index])
+                )
+        found = continuation_logprobs(unwrapped(self.module), pairs, require_count("batch_size", batch_size))
+        scores = [
+            Score(pair.continuation, values, self.tokenizer.pieces(pair.continuation))
+            for pair, values in zip(pairs, found, strict=True)
+        ]
+        return scores if counts else scores[0]
+
+    def _pair(self, prompt: Prompt, continuation: Prompt) -> Pair:
+        """Two texts are tokenized as one, unless a token would then span both."""
+        ids = self.prompt_ids(prompt)
+        rest = without_numpy(continuation)
+        if isinstance(rest, str):
+            self.refuse_overflow(rest)
+            whole = self.prompt_ids(prompt + rest) if isinstance(prompt, str) else []
+            rest = (
+                whole[len(ids) :] if whole[: len(ids)] == ids else self.tokenizer.encode(rest, add_special_tokens=False)
+            )
+        if not isinstance(rest, list | tuple) or not rest:
+            raise RefzooError("a continuation is a text or a list of token ids, and is not empty")
+        return Pair(ids, self.prompt_ids([*ids, *rest])[len(ids) :])
+
     def logits(self, text_or_ids: Prompt) -> Tensor:
         """[T, V]: row t scores the token after token t."""
         ids = torch.tensor([self.prompt_ids(text_or_ids)], device=self.device)
-        logits = self.module(ids)[0]
-        if not torch.stack(logits.aminmax()).isfinite().all():
+        with torch.set_grad_enabled(KEEPS_GRAPH.get() and torch.is_grad_enabled()):
+            logits = self.module(ids)[0]
+        if not torch.stack(logits.detach().aminmax()).isfinite().all():
             raise RefzooError(explain_non_finite(self.module, lambda: self.module(ids)))
         return logits
 
@@ -196,27 +276,45 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
             limit += ", new tokens included"
         return RefzooError(f"the prompt has {tokens} tokens, and {limit}; {advice}")
 
+    def _results(self, prompts: list[list[int]], options: Options) -> list[Generation] | list[list[Generation]]:
+        count = options.samples or 1
+        generations = self._generate([prompt for prompt in prompts for _ in range(count)], options)
+        if options.samples is None:
+            return generations
+        return [generations[start : start + count] for start in range(0, len(generations), count)]
+
     def _generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # Like lengths pad least.
+        """Each prompt stands there once for each of its samples."""
+        order = list(range(len(prompts)))
+        if not is_hooked(self.module):
+            order.sort(key=lambda index: len(prompts[index]))  # Like lengths pad least.
         done: dict[int, Generation] = {}
         with progress("Generating", "prompts", total=len(order)) as bar:
             for start in range(0, len(order), options.batch_size):
                 batch = order[start : start + options.batch_size]
-                events = self._run([prompts[index] for index in batch], options)
+                warn_of_padding(self.module, [len(prompts[index]) for index in batch])
+                numbers = [index % (options.samples or 1) for index in batch]
+                events = self._run([prompts[index] for index in batch], options, numbers)
                 generations = [event for event in events if isinstance(event, Generation)]
                 done.update(zip(batch, generations, strict=True))
                 bar.update(len(batch))
         return [done[index] for index in range(len(prompts))]
 
-    def _run(self, prompts: list[list[int]], options: Options) -> Iterator[str | Generation]:
+    def _run(
+        self, prompts: list[list[int]], options: Options, sample_numbers: Sequence[int] | None = None
+    ) -> Iterator[str | Generation]:
         """Decodes one batch. Yields the first row's text as it comes, and then every row's result."""
         rows = [Decoded() for _ in prompts]
         texts = [TextStream(self.tokenizer, options.stops, prompt) for prompt in prompts]
         limits = [min(options.max_new_tokens, self.config.context - len(prompt)) for prompt in prompts]
         step = self._step(self.module, [len(prompt) for prompt in prompts], max(limits))
         padded = pad_right(prompts, device=self.device)
+        end_ids = self.tokenizer.end_ids
+        tokens = token_stream(
+            step, padded, rows, limits, end_ids, options.sampling(), options.top_logprobs, sample_numbers
+        )
         try:
-            for index in token_stream(step, padded, rows, limits, self.tokenizer.end_ids, options.sampling()):
+            for index in tokens:
                 row = rows[index]
                 text = texts[index]
                 _add_last_token(row, text)
@@ -230,7 +328,19 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         except NonFiniteLogits as error:
             raise self._explain_non_finite(prompts[error.row] + error.token_ids) from None
         for prompt, row, text in zip(prompts, rows, texts, strict=True):
-            yield Generation(text.text, prompt, row.token_ids, row.stop_reason, self.tokenizer.pieces(row.token_ids))
+            generation = Generation(
+                text.text, prompt, row.token_ids, row.stop_reason, self.tokenizer.pieces(row.token_ids)
+            )
+            if options.top_logprobs is not None:
+                generation.logprobs = row.logprobs
+                generation.top_logprobs = [self._chances(best) for best in row.best]
+            yield generation
+
+    def _chances(self, best: Mapping[int, float]) -> list[TokenChance]:
+        return [
+            TokenChance(id=token, token=self.tokenizer.pieces([token])[0], logprob=value)
+            for token, value in best.items()
+        ]
 
     def _explain_non_finite(self, tokens: list[int]) -> RefzooError:
         ids = torch.tensor([tokens], device=self.device)

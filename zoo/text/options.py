@@ -22,6 +22,7 @@ class GenerateOptions(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     batch_size: int
+    top_logprobs: int | None
 
 
 class ChatOptions(GenerateOptions, total=False):
@@ -46,13 +47,19 @@ class Options:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     batch_size: int = 8
+    top_logprobs: int | None = None
+    samples: int | None = None
 
     def __post_init__(self) -> None:
         require_count("max_new_tokens", self.max_new_tokens, least=0)
         require_count("batch_size", self.batch_size)
         are_texts = all(isinstance(stop, str) and stop for stop in self.stops)
         require(are_texts, "a stop string must be a text, and not empty")
-        self.sampling()
+        if self.top_logprobs is not None:
+            require_count("top_logprobs", self.top_logprobs, least=0)
+        is_greedy = self.sampling() is None
+        if self.samples is not None and require_count("samples", self.samples) > 1:
+            require(not is_greedy, "greedy samples would all be the same; give a temperature, top_k or top_p")
 
     @property
     def stops(self) -> list[str]:

@@ -79,6 +79,9 @@ class Figures(Report):
     tokens: int
 
     # From `drift`.
+    kl: float  # from the first model's distribution to the other's, in nats: the mean over the answers
+    top1_agreement: float
+    perplexity_ratio: float  # for text: the other's over the first's
     answers: int
     largest_probability_change: float
     changed_answers: int

@@ -20,8 +20,8 @@ SHARED = {
 }
 DIGESTS = {
     **SHARED,
-    "refzoo.models.decoder": "41fb2512c9123ceb",
-    "refzoo.models.parts": "0d274ed2c77eb9ec",
+    "refzoo.models.decoder": "292112ee56822828",
+    "refzoo.models.parts": "33b1a135ff076994",
     "refzoo.ops.feed_forward": "02b866cdca738094",
     "refzoo.ops.norms": "07dce0f6be8d3cb3",
     "refzoo.ops.rope": "d9247f82cae42ee7",
