@@ -68,7 +68,7 @@ def decay(model: AnyModel, prompt: Prompt, layer: int | None = None, ax: Axes | 
 
     ax = axes_or_new(ax, 3 + ROW * len(read.tokens), 2 + ROW * len(kept))
     image = ax.imshow(kept, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
-    label_ticks(ax.xaxis, read.tokens, rotation=90)
+    label_ticks(ax.xaxis, read.tokens, rotation=90 if max(map(len, read.tokens)) > 2 else 0)
     label_ticks(ax.yaxis, [str(head) for head in range(len(kept))])
     ax.figure.colorbar(image, ax=ax, label="share of the state that is kept")
     ax.set(title=f"Layer {layer}: what each head remembers", xlabel="token", ylabel="head")
