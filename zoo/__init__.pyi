@@ -33,6 +33,8 @@ from .steps import CachedStep as CachedStep
 from .text.generation import Generation as Generation
 from .text.language import LanguageModel as LanguageModel
 from .tiny_models import tiny as tiny
+from .tiny_models import tiny_config as tiny_config
+from .tiny_models import tiny_model as tiny_model
 from .training.balance import balance_loss as balance_loss
 from .training.balance import router_logits as router_logits
 from .training.calibration import calibrate as calibrate

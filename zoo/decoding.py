@@ -118,7 +118,10 @@ def token_stream(
     seed_offsets: Sequence[int] | None = None,
 ) -> Iterator[int]:
     """Adds to `rows`, and yields a row's index after each new token. The caller can end it by setting its reason."""
-    choose = sampling.chooser(len(rows), seed_offsets) if sampling else None
+    choose = None
+    if sampling:  # A user's subclass may have a `chooser` that takes no offsets.
+        has_offsets = seed_offsets and any(seed_offsets)
+        choose = sampling.chooser(len(rows), seed_offsets) if has_offsets else sampling.chooser(len(rows))
     steps_ahead = step.steps_ahead if isinstance(step, RunsAhead) else 1
     for row, limit in zip(rows, limits, strict=True):
         row.stop_reason = "" if limit else "max_new_tokens"

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from refzoo.ops import Attention
 from refzoo.ops.errors import RefzooError, require
 
-from .sites import Site, Sites
+from .sites import Site, Sites, running
 
 Patterns = str | Iterable[str]
 Change = Callable[[Tensor], Tensor] | Callable[[Tensor, Site], Tensor] | Tensor
@@ -208,12 +208,19 @@ def _needs_a_site(change: Change) -> bool:
     except (TypeError, ValueError):  # It is a tensor, or one of PyTorch's own functions.
         return False
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return sum(one.kind in positional and one.default is one.empty for one in parameters) == 2
+    wanted = [one for one in parameters if one.kind in positional and (one.default is one.empty or _is_site(one))]
+    return len(wanted) == 2
+
+
+def _is_site(parameter: inspect.Parameter) -> bool:
+    return parameter.name == "site" and parameter.default is None
 
 
 def _changed(change: Change, sites: Sites | None, path: str, output: Tensor) -> Tensor:
-    arguments = (output, sites.at(path, output)) if sites else (output,)
-    new = change(*arguments) if callable(change) else change
+    with ExitStack() as stack:
+        stack.enter_context(running(None))  # A model that the function calls has prompts of its own.
+        arguments = (output, stack.enter_context(sites.at(path, output))) if sites else (output,)
+        new = change(*arguments) if callable(change) else change
     if not isinstance(output, Tensor):
         return new  # A tuple has no one shape to check.
     require(isinstance(new, Tensor), f"the patch for {path} must give a tensor, not {type(new).__name__}")

@@ -17,6 +17,8 @@ from refzoo.ops import KVCache
 from refzoo.ops.errors import RefzooError
 from refzoo.ops.watching import all_are_watched, hook_ids
 
+from .axes import axes_of, language_heads
+
 PADDING = -1
 
 
@@ -36,7 +38,7 @@ _WARNED: WeakKeyDictionary[nn.Module, frozenset[int]] = WeakKeyDictionary()  # t
 
 
 @contextmanager
-def running(prompts: Prompts) -> Iterator[None]:
+def running(prompts: Prompts | None) -> Iterator[None]:
     token = _PROMPTS.set(prompts)
     try:
         yield
@@ -85,8 +87,8 @@ class Site:
 
     def _known(self) -> _Tokens:
         if self._tokens is None:
-            advice = "patch a module of the decoder, through model.module"
-            raise RefzooError(f"{self.path} has no row for each token, so its site has no positions; {advice}")
+            cause = f"{self.path} has no row for each token, or the patch is not on the whole model"
+            raise RefzooError(f"{cause}, so its site has no positions; patch a decoder's part through model.module")
         return self._tokens
 
 
@@ -96,7 +98,8 @@ class Sites:
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.stacks = [module for module in root.modules() if isinstance(module, CausalStack)]
-        self.inside = {part for stack in self.stacks for part in stack.modules()}
+        self.axes = axes_of(root)
+        self.heads = language_heads(root)
         self.tokens: _Tokens | None = None
         self.keep: Tensor | None = None  # the tokens that a language head gets
 
@@ -110,11 +113,26 @@ class Sites:
                 stack.enter_context(module.register_forward_pre_hook(self._before_stack, with_kwargs=True))
             yield
 
-    def at(self, path: str, output: object) -> Site:
+    @contextmanager
+    def at(self, path: str, output: object) -> Iterator[Site]:
+        """The patch may itself call the model, after which the outer call goes on."""
+        outer = self.tokens, self.keep
+        try:
+            yield Site(path, self._tokens_of(self.root.get_submodule(path), output))
+        finally:
+            self.tokens, self.keep = outer
+
+    def _tokens_of(self, module: nn.Module, output: object) -> _Tokens | None:
         tokens = self.tokens
-        if tokens and self.root.get_submodule(path) not in self.inside and self.keep is not None:
+        axes = self.axes.get(module)
+        if not tokens or not axes or not axes.tokens or not isinstance(output, Tensor):
+            return None
+        if module in self.heads and self.keep is not None:
             tokens = _Tokens(tokens.positions.gather(1, self.keep), tokens.is_last.gather(1, self.keep))
-        return Site(path, tokens if tokens and _has_token_axis(output, tokens.positions) else None)
+        axis = axes.tokens[0]
+        # An expert gets only the tokens that chose it.
+        fits = output.ndim > axis and (len(output), output.shape[axis]) == tokens.positions.shape
+        return tokens if fits else None
 
     def _before_model(self, module: nn.Module, arguments: tuple[object, ...], named: dict[str, object]) -> None:
         keep = _by_name(module, arguments, named).get("keep")
@@ -159,9 +177,3 @@ def _from_arguments(slots: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, Te
         real &= given["mask"].bool().gather(1, slots)
     last_real = slots.where(real, PADDING).amax(1, keepdim=True)
     return real, (slots == last_real) & (slots[:, :1] == 0)
-
-
-def _has_token_axis(output: object, positions: Tensor) -> bool:
-    """It is the second, or in attention's probabilities the third."""
-    batch, tokens = positions.shape
-    return isinstance(output, Tensor) and output.ndim > 1 and len(output) == batch and tokens in output.shape[1:3]

@@ -63,6 +63,15 @@ class Tokenizer:
             after = []
         return before + ids + after
 
+    def encode_following(self, text: str) -> list[int]:
+        """The ids of a text that follows other tokens. At a text's start, SentencePiece would add a space."""
+        for lead in ("\n", "0", "a"):
+            before = self.encode(lead, add_special_tokens=False)
+            ids = self.encode(lead + text, add_special_tokens=False)
+            if ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self.encode(text, add_special_tokens=False)
+
     def is_ended(self, ids: Sequence[int]) -> bool:
         """Whether the last token, white space aside, is an end token."""
         for token in reversed(ids):

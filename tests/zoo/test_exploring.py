@@ -323,11 +323,80 @@ def test_the_word_that_decides_is_ranked_first(tmp_path):
     refzoo.finetune(model, rows, tmp_path / "out", "full", question=question, epochs=8, lr=3e-3, head_lr=3e-3)
     trained = refzoo.load(tmp_path / "out")
     for word, label in (("not", "a"), ("can", "b")):
-        for method in ("leave-one-out", "gradient"):
-            explanation = trained.explain(text(word), question, method=method)
-            assert explanation.option == label
-            if method == "leave-one-out":
-                assert explanation.tokens[int(explanation.weights.argmax())] == f" {word}"
+        explanation = trained.explain(text(word), question)
+        assert explanation.option == label
+        assert explanation.tokens[int(explanation.weights.argmax())] == f" {word}"
+
+
+def test_a_gradients_weight_is_the_slope_towards_the_mean_embedding():
+    model = tiny_model("decision2")
+    model.module.double()
+    with torch.inference_mode():
+        explanation = model.explain("It is late", URGENCY, option=1, method="gradient")
+    (row,) = model.rows("It is late", {"q": URGENCY}).values()
+    place = model.tokenizer.pieces(row.ids).index(" is")
+
+    def log_odds(step):
+        def nudge(x):
+            return x + step * (x - x.mean(1)) * (torch.arange(x.shape[1]) == place)[:, None]
+
+        with refzoo.patch(model.module, {"model.embed_tokens": nudge}):
+            logits = model.explain("It is late", URGENCY, method="gradient").logits
+        return float(logits[1] - logits[[0, 2]].logsumexp(0))
+
+    slope = (log_odds(1e-3) - log_odds(-1e-3)) / 2e-3
+    assert float(explanation.weights[explanation.tokens.index(" is")]) == pytest.approx(slope, rel=1e-2)
+
+
+def test_a_continuation_gets_no_space_from_sentencepiece():
+    model = refzoo.LanguageModel(model_of("llama").module, model_of("cohere_asr").tokenizer)
+    for prompt, rest in (("it is", ","), ("it is th", "e"), ("it is", " the")):
+        ids = model.prompt_ids(prompt)
+        for given in (prompt, ids):
+            assert model.tokenizer.decode(ids + model.score(given, rest).token_ids) == prompt + rest
+    with pytest.raises(RefzooError, match="empty"):
+        model.score("it", [])
+
+
+def test_a_patching_metric_gets_what_the_wrapper_answers():
+    model = tiny_model("decision2", score_bias={3: (4.0, -3.0, 0.0)}, temperatures={"score": 2.5})
+    clean, corrupted = ({"state": state, "questions": {"q": URGENCY}} for state in "ab")
+    study = refzoo.patching_effects(model, clean, corrupted, "model.norm", lambda z: z.softmax(0)[0], estimate=True)
+    assert study.clean == pytest.approx(model.system_one(**clean).answers["q"]["probabilities"]["0"], abs=1e-5)
+    model = tiny_model("embedder", default_dimensions=32)
+    study = refzoo.patching_effects(model, "a", "b", "model.norm", lambda vector: vector[0], estimate=True)
+    assert study.clean == pytest.approx(float(model.embed(["a"])[0, 0]), abs=1e-5)
+
+
+def test_what_has_no_row_for_each_token_is_refused_whatever_its_size():
+    hybrid, speech = model_of("qwen3_5"), model_of("cohere_asr")
+    with pytest.raises(RefzooError, match="matches no module"):
+        refzoo.patching_effects(hybrid, [5, 6], [5, 7], "*.state", torch.sum, by="head")
+    with pytest.raises(RefzooError, match="matches no module"):
+        hybrid.activations([[1, 2]], "*.rule")
+    with pytest.raises(RefzooError, match="no row for each token"):  # The clip has as many states as the prompt tokens.
+        refzoo.patching_effects(speech, noise(12500), noise(12500, 1), "*.0.encoder_attn.v_proj", torch.sum)
+    with refzoo.patch(hybrid.module, {"*.state": lambda x, site: x * site.positions.sum()}):  # noqa: SIM117
+        with pytest.raises(RefzooError, match="no row for each token"):
+            hybrid.logits([5] * hybrid.config.linear_num_value_heads)
+
+
+def test_a_model_that_a_patch_calls_has_its_own_sites():
+    outer, inner = model_of("qwen3"), model_of("llama")
+    seen = []
+
+    def note(x, site=None):
+        seen.append(site.positions.tolist())
+        return x
+
+    def call_inner(x):
+        with refzoo.patch(inner.module, {"model.norm": note}):
+            inner.logits([1, 2, 3])
+        return x
+
+    with refzoo.patch(outer.module, {"model.norm": call_inner}):
+        outer.generate([[5, 6], [7, 8]], 1)
+    assert seen == [[[0, 1, 2]]]
 
 
 def test_drift_ranks_two_quantisations(tiny):

@@ -79,11 +79,14 @@ def logit_terms(module: Decision2, question: Question, row: Row) -> dict[str, Te
     return {name: values / question.temperature(config) for name, values in terms.items()}
 
 
+@torch.inference_mode(False)
 def explanation(
     module: Decision2, tokenizer: Tokenizer, state: str, question: Question, option: str | None, method: Method
 ) -> Explanation:
     require(method in METHODS, f"the method must be {' or '.join(map(repr, METHODS))}, not {method!r}")
     options = list(question.options)
+    if isinstance(option, int):  # A score's level, or a noul's True or False.
+        option = str(option).lower()
     require(option is None or option in options, f"the question has no option {option!r}, but {', '.join(options)}")
     config = module.config
     row = question.checked_row(state, tokenizer, config)

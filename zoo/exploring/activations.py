@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from refzoo.loaders.edits import classes_in, foreign_code
 from refzoo.loaders.progress import progress
 from refzoo.loaders.weights import skeleton
-from refzoo.ops.errors import blame, require
+from refzoo.ops.errors import RefzooError, blame, require
 
 from ..arguments import require_count
+from ..axes import Axes, axes_of, language_heads
 from ..batching import in_batches
 from ..hooks import Patterns, hooked
 from ..model import AnyModel
-from .axes import Axes, axes_of, chosen_paths, language_heads
+from .paths import chosen_paths
 from .readers import Reader, Row, reader_of
 
 Outputs = dict[str, Tensor]
@@ -68,7 +69,7 @@ class _Recorder:
 
         def record(path: str, output: object) -> None:
             if not isinstance(output, Tensor):
-                return
+                raise RefzooError(f"{path} gives a {type(output).__name__}; refzoo.capture can read that")
             require(path not in results[0], f"{path} runs twice in one pass; refzoo.capture records each call")
             shared = output.expand(len(rows), *output.shape[1:])  # An encoder's table of offsets has one row for all.
             for row, values, result in zip(rows, shared, results, strict=True):

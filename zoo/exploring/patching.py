@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -14,11 +15,12 @@ from refzoo.ops import Attention
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..arguments import require_count
+from ..axes import Axes, axes_of
 from ..batching import TOKENS_IN_A_BATCH
 from ..display import Shown, heading, note, table
 from ..hooks import Patterns, capture, patch
 from ..model import AnyModel
-from .axes import Axes, axes_of, chosen_paths
+from .paths import chosen_paths
 from .readers import Reader, Row, one_row, reader_of
 
 Metric = Callable[[Tensor], Tensor | float]
@@ -56,6 +58,7 @@ class Effects(Shown):
         return title + table(rows, ("module", self.by, "effect")) + note(ends)
 
 
+@torch.inference_mode(False)
 def patching_effects(
     model: AnyModel,
     clean: object,
@@ -84,10 +87,12 @@ def patching_effects(
     require(len(clean_row.ids) == len(corrupted_row.ids), f"{counts}; they must have equally many")
     require(clean_row.kind == corrupted_row.kind, "clean and corrupted must have equally many options or samples")
 
-    study = _Study(reader, chosen_paths(reader.module, (pattern,)), metric, by)
+    # Nothing reads a recurrent state in the pass that leaves it, so a patch there would have no effect.
+    states = [module for module, axes in axes_of(reader.module).items() if axes.is_state]
+    study = _Study(reader, chosen_paths(reader.module, (pattern,), without=states), metric, by)
     clean_value = study.record(clean_row)
     with torch.no_grad():
-        corrupted_value = float(study.measure(reader.run([corrupted_row])[0]))
+        corrupted_value = float(study.measure(corrupted_row, reader.run([corrupted_row])[0]))
     if estimate:
         effects = study.estimated(corrupted_row)
     else:
@@ -108,8 +113,10 @@ class _Study:
         self.parts: dict[str, Tensor] = {}  # for each value of that output, the number of its position or head
         self.count = 0
 
-    def measure(self, output: Tensor) -> Tensor:
-        value = torch.as_tensor(self.metric(output))
+    def measure(self, row: Row, output: Tensor) -> Tensor:
+        given = self.metric(self.reader.as_answered(row, output))
+        require(isinstance(given, Tensor | Real), f"metric must give a number, not {type(given).__name__}")
+        value = torch.as_tensor(given)
         require(value.numel() == 1, f"metric must give one number, not a tensor {list(value.shape)}")
         return value.reshape(())
 
@@ -126,10 +133,11 @@ class _Study:
                 if isinstance(module, Attention):
                     stack.enter_context(module.register_forward_pre_hook(count_heads))
             seen = stack.enter_context(capture(self.root, self.paths))
-            value = float(self.measure(self.reader.run([row])[0]))
+            value = float(self.measure(row, self.reader.run([row])[0]))
         known = axes_of(self.root)
         for path, module in modules.items():
-            require(len(seen[path]) == 1 and seen[path][0].is_floating_point(), f"{path} has no values to patch")
+            is_one = len(seen[path]) == 1 and isinstance(seen[path][0], Tensor)
+            require(is_one and seen[path][0].is_floating_point(), f"{path} has no values to patch")
             (self.clean[path],) = seen[path]
             with blame(path):
                 self.parts[path] = self._parts(self.clean[path], known.get(module), heads.get(module), len(row.ids))
@@ -142,11 +150,11 @@ class _Study:
         """Numbers that broadcast to the output."""
         if self.by == "head" and joined_heads:
             return torch.arange(output.shape[-1], device=output.device) // (output.shape[-1] // joined_heads)
-        if self.by == "head" and (axes is None or output.ndim != 4):
+        if self.by == "head" and (axes is None or (axes.heads is None and output.ndim != 4)):
             raise RefzooError("it has no axis of heads; '*.attend' has, and a linear layer's '*.readout'")
         if axes is None or (self.by == "position" and not (axes.tokens and output.shape[axes.tokens[0]] == tokens)):
             raise RefzooError("it has no row for each token")
-        axis = axes.heads if self.by == "head" else axes.tokens[0]
+        axis = (axes.heads or 2) if self.by == "head" else axes.tokens[0]
         return torch.arange(output.shape[axis], device=output.device).view(-1, *[1] * (output.ndim - 1 - axis))
 
     @torch.no_grad()
@@ -158,7 +166,7 @@ class _Study:
             for batch in batches:
                 with patch(self.root, {path: partial(self._patched, path, batch)}):
                     outputs = self.reader.run([row] * len(batch))
-                values[number, batch] = values.new_tensor([float(self.measure(output)) for output in outputs])
+                values[number, batch] = values.new_tensor([float(self.measure(row, output)) for output in outputs])
         return values
 
     def _patched(self, path: str, batch: Tensor, output: Tensor) -> Tensor:
@@ -167,7 +175,7 @@ class _Study:
 
     def estimated(self, row: Row) -> Tensor:
         with torch.enable_grad(), capture(self.root, self.paths, keep_graph=True) as seen:
-            value = self.measure(self.reader.run([row])[0])
+            value = self.measure(row, self.reader.run([row])[0])
         require(value.requires_grad, "an estimate needs a metric that keeps the gradient: give a tensor, not a float")
         outputs = [seen[path][0] for path in self.clean]
         gradients = torch.autograd.grad(value, outputs, materialize_grads=True)

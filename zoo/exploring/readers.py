@@ -7,6 +7,7 @@ from typing import Generic, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional as F
 
 from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.wrappers import unwrapped_tree
@@ -17,6 +18,7 @@ from ..batching import pad_right
 from ..classifying.classifying import ClassifierModel
 from ..classifying.reranking import RerankModel
 from ..decision.answering import DecisionModel
+from ..decision.questions import Question, parse_question
 from ..embedding.embedding import EmbeddingModel
 from ..model import AnyModel
 from ..sites import Prompts, running
@@ -32,6 +34,7 @@ class Row:
     ids: Sequence[int]
     option_rows: Sequence[int] = ()
     clip: np.ndarray | None = field(default=None, compare=False)
+    question: Question | None = None
 
     @property
     def kind(self) -> int:
@@ -63,6 +66,10 @@ class Reader(Generic[Kind]):
     def _forward(self, ids: Tensor, rows: Sequence[Row], needs_output: bool) -> Tensor:
         return self.module(ids, ids.new_tensor([len(row.ids) for row in rows]))
 
+    def as_answered(self, row: Row, output: Tensor) -> Tensor:
+        """One row's output, with what the wrapper does to it before any softmax."""
+        return output
+
 
 class TextReader(Reader[LanguageModel]):
     def rows(self, given: object) -> dict[str, Row]:
@@ -85,6 +92,10 @@ class PooledReader(Reader[EmbeddingModel | ClassifierModel | RerankModel]):
             return {"": Row(model.input_ids(given))}
         return {"": Row(model.checked_ids(given))}
 
+    def as_answered(self, row: Row, output: Tensor) -> Tensor:
+        kept = self.model.config.default_dimensions if isinstance(self.model, EmbeddingModel) else None
+        return F.normalize(output[:kept], dim=-1) if kept and kept < len(output) else output
+
 
 class DecisionReader(Reader[DecisionModel]):
     has_questions = True
@@ -93,7 +104,13 @@ class DecisionReader(Reader[DecisionModel]):
         if not isinstance(given, Mapping):
             raise RefzooError(f"a request is a dict with state and questions, not {reprlib.repr(given)}")
         rows = self.model.rows(given.get("state"), given.get("questions"))
-        return {key: Row(row.ids, row.option_rows) for key, row in rows.items()}
+        asked = {key: parse_question(given["questions"][key], self.model.config.max_options) for key in rows}
+        return {key: Row(row.ids, row.option_rows, question=asked[key]) for key, row in rows.items()}
+
+    def as_answered(self, row: Row, output: Tensor) -> Tensor:
+        assert row.question
+        config = self.model.config
+        return (row.question.biased(output, config) / row.question.temperature(config)).to(output)
 
     def _forward(self, ids: Tensor, rows: Sequence[Row], needs_output: bool) -> Tensor:
         options = ids.new_tensor([row.option_rows for row in rows])
@@ -107,8 +124,10 @@ class SpeechReader(Reader[SpeechModel]):
         fields = given if isinstance(given, Mapping) else {"audio": given}
         require("audio" in fields and fields.keys() <= {"audio", "ids"}, "give a clip, or a dict with audio and ids")
         config = self.model.config
-        ids = list(cast(Sequence[int], plain_tree(fields.get("ids", self.model.prompt_ids()))))
-        are_ids = all(type(token) is int and 0 <= token < config.vocab_size for token in ids)
+        ids = cast(Sequence[int], plain_tree(fields.get("ids", self.model.prompt_ids())))
+        are_ids = isinstance(ids, list | tuple) and all(
+            type(token) is int and 0 <= token < config.vocab_size for token in ids
+        )
         require(are_ids and 0 < len(ids) <= config.max_position_embeddings, "ids must be a list of tokens that fits")
         return {"": Row(ids, clip=read_chunk(cast(Audio, fields["audio"])))}
 

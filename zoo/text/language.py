@@ -178,15 +178,15 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
     ) -> Score | list[Score]:
         """The log-probability of each token of a continuation. Lists give a list; one of the two may serve for all."""
         prompts, continuations = _as_many(prompt), _as_many(continuation)
+        require(continuations is None or len(continuations) or prompts is not None, "the continuation is empty")
         counts = {len(many) for many in (prompts, continuations) if many is not None}
         require(len(counts) < 2, "give as many prompts as continuations, or one of either for all")
         pairs = []
         for index in range(max(counts, default=1)):
             with blame(f"pair {index}") if counts else nullcontext():
                 first = cast(Prompt, prompt) if prompts is None else prompts[index]
-                pairs.append(
-                    self._pair(first, cast(Prompt, continuation) if continuations is None else continuations[index])
-                )
+                second = cast(Prompt, continuation) if continuations is None else continuations[index]
+                pairs.append(self.continuation_ids(first, second))
         found = continuation_logprobs(unwrapped(self.module), pairs, require_count("batch_size", batch_size))
         scores = [
             Score(pair.continuation, values, self.tokenizer.pieces(pair.continuation))
@@ -194,16 +194,14 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         ]
         return scores if counts else scores[0]
 
-    def _pair(self, prompt: Prompt, continuation: Prompt) -> Pair:
-        """Two texts are tokenized as one, unless a token would then span both."""
+    def continuation_ids(self, prompt: Prompt, continuation: Prompt) -> Pair:
+        """As `score` runs them. Two texts are tokenized as one, unless a token would then span both."""
         ids = self.prompt_ids(prompt)
         rest = without_numpy(continuation)
         if isinstance(rest, str):
             self.refuse_overflow(rest)
             whole = self.prompt_ids(prompt + rest) if isinstance(prompt, str) else []
-            rest = (
-                whole[len(ids) :] if whole[: len(ids)] == ids else self.tokenizer.encode(rest, add_special_tokens=False)
-            )
+            rest = whole[len(ids) :] if whole[: len(ids)] == ids else self.tokenizer.encode_following(rest)
         if not isinstance(rest, list | tuple) or not rest:
             raise RefzooError("a continuation is a text or a list of token ids, and is not empty")
         return Pair(ids, self.prompt_ids([*ids, *rest])[len(ids) :])
