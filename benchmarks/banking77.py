@@ -28,6 +28,7 @@ if __name__ == "__main__":
     parser.add_argument("methods", nargs="*", default=["head", "lora"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--task", choices=["decision", "classification"], default="decision")
+    parser.add_argument("--shuffle-options", action="store_true")
     arguments = parser.parse_args()
     for method in arguments.methods:
         with tempfile.TemporaryDirectory() as scratch:
@@ -40,7 +41,9 @@ if __name__ == "__main__":
                 method,
                 arguments.task,
                 seed=arguments.seed,
+                shuffle_options=arguments.shuffle_options,
             )
             seconds = time.perf_counter() - start
             figures = refzoo.evaluate(output, rows("test", arguments.task))
-        print(f"{method}, seed {arguments.seed}: accuracy {figures.accuracy:.3f}, trained in {seconds:.0f} s")
+        flips = f", flip rate {figures.order_flip_rate:.3f}" if arguments.task == "decision" else ""
+        print(f"{method}, seed {arguments.seed}: accuracy {figures.accuracy:.3f}{flips}, trained in {seconds:.0f} s")

@@ -96,6 +96,46 @@ def prompts(count, scratch):
     yield
 
 
+def activations(count, scratch):
+    import refzoo
+
+    model = refzoo.tiny_model("qwen3")
+    model.activations(["It"], "model.norm")
+    yield
+    model.activations([f"It is {number:05}" for number in range(int(count))], "model.norm")
+    yield
+
+
+def text_rows(count, scratch):
+    import pyarrow.parquet
+
+    import refzoo
+
+    rows = [{"prompt": f"It is {number:05}. " * 8, "completion": " And so it is."} for number in range(int(count))]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), Path(scratch, "rows.parquet"))
+    yield from training(refzoo.tiny_model("qwen3"), rows[:8], Path(scratch, "rows.parquet"), scratch)
+
+
+def speech_rows(count, scratch):
+    import refzoo
+
+    def rows(count):
+        for number in range(count):
+            yield {"audio": np.random.default_rng(number).normal(0, 0.1, 96_000), "sample_rate": 48_000, "text": "It"}
+
+    yield from training(refzoo.tiny_model("cohere_asr"), list(rows(8)), rows(int(count)), scratch)
+
+
+def training(model, warm_up, data, scratch):
+    import refzoo
+
+    output = Path(scratch, "trained.gguf")
+    refzoo.finetune(model, warm_up, output, epochs=1)
+    yield
+    refzoo.finetune(model, data, output, epochs=1)
+    yield
+
+
 def token_ids(count):
     return np.random.default_rng(0).integers(0, 256, int(count)).tolist()
 

@@ -52,6 +52,9 @@ def scaling():
         ("audio", 30, "minutes of audio"),
         ("requests", 300, "requests"),
         ("prompts", 300, "prompts"),
+        ("activations", 500, "inputs to `activations`"),
+        ("text_rows", 100, "rows of Parquet, trained on"),
+        ("speech_rows", 24, "clips as arrays, trained on"),
     ):
         with tempfile.TemporaryDirectory() as scratch:
             rounds = [[measure(kind, count, scratch)[0] for count in (size, 10 * size)] for _ in range(3)]

@@ -15,6 +15,13 @@ from .containers.stored import Stored
 from .dialects.tables import Row
 
 
+class BaseName(NamedTuple):
+    """Where an adapter's base is."""
+
+    source: str
+    revision: str | None = None
+
+
 class Factor(NamedTuple):
     stored: Stored
     transposed: bool = False  # as an embedding's factors may be
@@ -94,6 +101,27 @@ class Adapter:
             cause = f"the adapter targets {len(missed)} of the base's layers for which it has no update"
             warnings.warn(f"{cause}, so this may be the wrong base: {'; '.join(missed[:5])}", stacklevel=2)
         return fitted
+
+
+class Factors(NamedTuple):
+    """As `LowRank`, in memory."""
+
+    up: Tensor
+    down: Tensor
+    scale: float
+
+    def addition(self) -> Tensor:
+        return self.up @ self.down * self.scale
+
+
+class TrainedAdapter(NamedTuple):
+    """A LoRA that is to be written."""
+
+    factors: Mapping[str, Factors]  # by the paths of our modules
+    rank: int
+    alpha: float
+    dropout: float
+    base: BaseName
 
 
 def pair_up(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from refzoo.models import ModelConfig
 
-from .adapter import Adapter
+from .adapter import Adapter, BaseName
 from .containers.folders import Folder
 from .containers.sources import Gguf
 from .containers.stored import Stored
@@ -21,13 +21,6 @@ from .tokenizers.tokenizer import Tokenizer
 Config = TypeVar("Config", bound=ModelConfig)
 Container = TypeVar("Container", Gguf, Folder, contravariant=True)
 Written = TypeVar("Written", bound=ModelConfig)
-
-
-class BaseName(NamedTuple):
-    """Where an adapter's base is."""
-
-    source: str
-    revision: str | None = None
 
 
 class Weights(NamedTuple):

@@ -23,6 +23,7 @@ EXTRAS = {
         Package("accelerate", "accelerate", "Accelerator"),
         Package("peft", "peft", "LoraConfig"),
         Package("jiwer", "jiwer", "wer"),
+        Package("pyarrow", "pyarrow", "Table"),
     ),
     "fast": (
         Package("llvmlite", "llvmlite", "binding.Target"),

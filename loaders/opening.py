@@ -55,6 +55,9 @@ def _read_lora(container: Gguf | Folder, task: str | None, open_base: Callable[[
         below = open_base(None if peft_folder.classifies(container) else task or adapter_heads.own_task(container))
     adapter = _read_adapter(container, below)
     metadata = {key: value for key, value in below.metadata.items() if key != "name"}
+    metadata |= (
+        lora_gguf.own_metadata(container) if isinstance(container, Gguf) else peft_folder.own_metadata(container)
+    )
     checkpoint = replace(below, container=container, metadata=metadata, base=below)
     if isinstance(container, Folder):
         checkpoint = adapter_heads.with_own_head(container, checkpoint, adapter)

@@ -57,16 +57,13 @@ def check_target(
     target: Source, quant: str | None, config: ModelConfig, tokenizer: Tokenizer | None = None
 ) -> tuple[Path, str | None]:
     """The path, and the tensor type that `quant` names. Worth calling before long work that ends in a save."""
-    require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
-    path = user_path(os.fsdecode(target))
-    kind = None if quant is None else _kind(quant)
+    path = output_path(target)
+    kind = None if quant is None else parse_kind(quant)
     architecture = architecture_of(config)
     task = architecture.task
     with blame(path):
-        is_weights = path.suffix.lower() == ".safetensors"
-        require(not is_weights, "weights alone are not a checkpoint; give a folder or a .gguf name")
         if is_gguf(path):
-            folder = _require_writable(file_destination(path).parent)
+            folder = require_writable(file_destination(path).parent)
             require_model_file(path)
             lost = architecture.lost_in_gguf(config)
             require(not lost, f"a GGUF would lose {', and '.join(lost)}; save a folder instead")
@@ -80,7 +77,15 @@ def check_target(
     return path, kind
 
 
-def _kind(quant: str) -> str:
+def output_path(target: Source) -> Path:
+    require(isinstance(target, str | os.PathLike) and os.fspath(target), f"the output must be a path, not {target!r}")
+    path = user_path(os.fsdecode(target))
+    is_weights = path.suffix.lower() == ".safetensors"
+    require(not is_weights, f"{path}: weights alone are not a checkpoint; give a folder or a .gguf name")
+    return path
+
+
+def parse_kind(quant: str) -> str:
     dtype = find_dtype(quant)
     name = str(quant).upper()
     return KINDS[dtype] if dtype else ALIASES.get(name, name)
@@ -91,7 +96,7 @@ def _check_folder(path: Path, task: Task, tokenizer: Tokenizer | None) -> None:
         file_destination(path)  # A link to a stream is refused as what it is.
         raise RefzooError("this is a file; give a folder or a .gguf name")
     root = folder_destination(path)
-    _require_writable(root)
+    require_writable(root)
     recover(root)
     if root == Path.cwd() and not (root / "config.json").exists():
         is_empty = all(entry.name.startswith(PREFIX) for entry in root.iterdir())
@@ -99,7 +104,7 @@ def _check_folder(path: Path, task: Task, tokenizer: Tokenizer | None) -> None:
     replaced_files(path, (), task, own_tokenizer_files(path, tokenizer))
 
 
-def _require_writable(folder: Path) -> Path:
+def require_writable(folder: Path) -> Path:
     """Gives the nearest folder that exists."""
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}")

@@ -313,7 +313,7 @@ def _matrix_errors(source: Source, original: Source) -> Iterator[_MatrixError]:
 
 
 def training_curve(result: Mapping[str, Any] | Source, ax: Axes | None = None) -> Axes:
-    """The loss of each step and each epoch, from `finetune`'s result or its log file."""
+    """The loss of each step, each epoch and each validation, from `finetune`'s result or its log file."""
     if isinstance(result, Mapping):
         require("log_file" in result, "this plot needs the result of finetune, or its log")
         path = Path(result["log_file"])
@@ -330,6 +330,11 @@ def training_curve(result: Mapping[str, Any] | Source, ax: Axes | None = None) -
     ax = axes_or_new(ax)
     ax.plot(steps, losses, alpha=0.3, linewidth=0.8, label="step")
     ax.plot(middles, means, "o-", color="tab:blue", markersize=3, label="epoch")
+    validated = {line["step"]: line["eval_loss"] for line in log if "eval_loss" in line}
+    if validated:
+        best = min(validated, key=validated.__getitem__)
+        ax.plot(list(validated), list(validated.values()), "o-", color="tab:orange", markersize=3, label="validation")
+        ax.plot(best, validated[best], "*", color="tab:red", markersize=12, label="exported")
     ax.set(title="Training loss", xlabel="step", ylabel="loss")
     ax.legend()
     return ax

@@ -25,7 +25,7 @@ from .records import (
     text_lines,
 )
 from .terminal import inert_line
-from .training.data_files import DELIMITERS, TITLE_LINES, find_header, table_records
+from .training.tables import DELIMITERS, TITLE_LINES, find_header, table_records
 
 FORMATS = ("text", "json", "csv", "tsv")
 SUFFIX_FORMATS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".json": "json", **dict.fromkeys(LINE_SUFFIXES, "json")}
@@ -88,7 +88,7 @@ class TextFile:
         column = self._column(head)
         wanted = f"no header line names the column {' or '.join(self.fields)}"
         require(column, f"{self.path}: {wanted}; if each line is a text, give --format text")
-        return Records("line", table_records(lines, [column], delimiters))
+        return Records("line", table_records(lines, [[column]], delimiters))
 
     def _guess_form(self, first_line: str) -> str:
         if self.path.suffix.lower() == ".txt" and first_line.lower() in self.fields:
@@ -106,7 +106,7 @@ class TextFile:
         """The first of the fields that a header among these lines names, or ""."""
         for field in self.fields:
             with suppress(RefzooError):
-                find_header([line.encode(errors="replace").decode() for line in head], [field])
+                find_header([line.encode(errors="replace").decode() for line in head], [[field]])
                 return field
         return ""
 

@@ -28,7 +28,7 @@ def with_own_head(folder: Folder, checkpoint: Checkpoint, adapter: Adapter) -> C
     """`checkpoint` has the base's config and weights."""
     config = checkpoint.config
     if peft_folder.classifies(folder):
-        return _with_classifier(checkpoint, adapter)
+        return _with_classifier(folder, checkpoint, adapter)
     if isinstance(config, EmbedderConfig) and own_task(folder):
         return replace(checkpoint, config=embedder_folder.read_config(folder, config.backbone), mend_tokenizer=None)
     if isinstance(config, RerankerConfig) and own_task(folder):
@@ -38,8 +38,8 @@ def with_own_head(folder: Folder, checkpoint: Checkpoint, adapter: Adapter) -> C
     return checkpoint
 
 
-def _with_classifier(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """peft saves the head's rows, but not the labels' names."""
+def _with_classifier(folder: Folder, checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """peft saves the head's rows, but not the labels' names. refzoo keeps those in a file of its own."""
     config = checkpoint.config
     if isinstance(config, ClassifierConfig):
         return checkpoint
@@ -47,8 +47,12 @@ def _with_classifier(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     if not isinstance(config, DecoderConfig) or head is None or len(head.shape) != 2:
         needs = "a classifier as its base, or a language model and a score.weight of its own"
         raise RefzooError(f"an adapter with the task_type SEQ_CLS needs {needs}")
+    with folder.settings(peft_folder.OWN_FILE, optional=True) as settings:
+        own = settings.section("refzoo")
+        labels = tuple(own.texts("labels", [])) or numbered_labels(head.shape[0])
+        pad_token_id = own.get("pad_token_id", int) if "pad_token_id" in own else None
     return replace(
         checkpoint,
-        config=ClassifierConfig(backbone=config, labels=numbered_labels(head.shape[0])),
+        config=ClassifierConfig(backbone=config, labels=labels, pad_token_id=pad_token_id),
         weights=lambda: without_language_head(checkpoint.weights()),
     )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ from refzoo.models import Decision2Config, DecoderConfig
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import RefzooError, require
 
-from ..adapter import Adapter
-from ..checkpoint import BaseName, Checkpoint, Export, Weights
+from ..adapter import Adapter, TrainedAdapter
+from ..checkpoint import BaseName, Checkpoint, Export, Weights, set_aside
 from ..containers.folders import Folder
 from ..containers.json_files import write_json
 from ..containers.settings import Settings
@@ -21,6 +22,7 @@ from ..families import family_of
 from ..tokenizers.tokenizer import token_id_settings, write_tokenizer
 from . import peft_folder
 from .folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
+from .peft_writer import write_lora
 from .pooled import without_language_head
 from .tables import Row
 from .text_folder import read_backbone
@@ -75,21 +77,23 @@ def read(folder: Folder) -> Checkpoint:
 
 
 def read_adapter(folder: Folder, base: Checkpoint) -> tuple[Checkpoint, Adapter]:
-    """The package's head on the backbone of the language model `base`, and the adapter for that backbone."""
-    if not isinstance(base.config, DecoderConfig):
-        raise RefzooError(f"the base of an adapter package is a language model, not a {base.config.model_type}")
+    """The package's head on the backbone of `base`, and the adapter for that backbone."""
+    if not isinstance(base.config, DecoderConfig | Decision2Config):
+        found = base.config.model_type
+        raise RefzooError(f"the base of an adapter package is a language model or a decision model, not a {found}")
+    decoder = base.config.backbone if isinstance(base.config, Decision2Config) else base.config
     with folder.settings("config.json") as pointer:
         pointer.expect(POINTER)
         named = pointer.section("adapter")
         adapter_config = named.get("config", str)
         adapter_files = named.texts("weights")
-    backbone = replace(base.config, tie_word_embeddings=True)  # There is no output matrix any more.
+    backbone = replace(decoder, tie_word_embeddings=True)  # There is no output matrix any more.
     config, head_file, metadata = _read_head(folder, backbone, "peft-lora/1")
     adapter = peft_folder.read(folder, backbone, adapter_config, adapter_files)
 
     def weights() -> Weights:
-        below = without_language_head(base.weights(), "the base's language head")
         head = {f"head.{name}": tensor for name, tensor in folder.tensors([head_file]).items()}
+        below = _without_head(base, head)
 
         def row(name: str) -> Row:
             return Row(name) if name.startswith("head.") else below.row(name)
@@ -97,6 +101,15 @@ def read_adapter(folder: Folder, base: Checkpoint) -> tuple[Checkpoint, Adapter]
         return Weights(below.tensors | head, row, below.skipped)
 
     return Checkpoint(folder, config, weights, metadata, base=base), adapter
+
+
+def _without_head(base: Checkpoint, decision_head: Iterable[str]) -> Weights:
+    weights = base.weights()
+    if isinstance(base.config, DecoderConfig):
+        return without_language_head(weights, "the base's language head")
+    names = {weights.row(name).name: "the base's decision head" for name in decision_head}
+    used, skipped = set_aside(weights.tensors, names.get)
+    return Weights(used, weights.row, {**weights.skipped, **skipped})
 
 
 class Head(NamedTuple):
@@ -155,7 +168,8 @@ def _read_temperatures(folder: Folder, name: str) -> dict[str, float]:
         return {kind: settings.section("temperature_by_type").number(kind) for kind in QUESTION_TYPES}
 
 
-def write(export: Export[Decision2Config], root: Path) -> None:
+def write(export: Export[Decision2Config], root: Path, adapter: TrainedAdapter | None = None) -> None:
+    """With an `adapter`, that stands in the backbone's place."""
     config = export.config
     model_type = config.backbone.model_type
     family = family_of(config.backbone)
@@ -163,14 +177,14 @@ def write(export: Export[Decision2Config], root: Path) -> None:
         cause = f"no other runtime knows a decision head on {model_type}"
         warnings.warn(f"{cause}, so only refzoo will load this package", stacklevel=2)
     head = [name for name in export.shapes if name.startswith("head.")]
-    below = [name for name in export.shapes if name not in head]
-    write_weights(export, root / "backbone/model.safetensors", below, file_name, family.folder.kept_wide)
+    files = _write_adapter(export, adapter, root) if adapter else _write_backbone(export, root)
     write_weights(export, root / "decision_head.safetensors", head, file_name, kept_wide=tuple(head))
     ids = token_id_settings(export.tokenizer)
-    backbone = family.folder.write(config.backbone, family.folder.backbone_class) | ids
-    write_json(root / "backbone/config.json", backbone | {"dtype": stored_dtype(export)})
     sizes = {"head_dim": config.head_dim, "max_options": config.max_options, "backbone_model_type": model_type}
-    write_json(root / "decision_config.json", {"architecture": architecture_name(config.backbone)} | HEAD | sizes)
+    form = {"checkpoint_format": "peft-lora/1"} if adapter else {}
+    write_json(
+        root / "decision_config.json", {"architecture": architecture_name(config.backbone)} | HEAD | sizes | form
+    )
     write_tokenizer(export.tokenizer, root)
 
     fitted_to = {"model_sha256": _fingerprint(root)}
@@ -187,9 +201,8 @@ def write(export: Export[Decision2Config], root: Path) -> None:
         "model_type": "decision2",
         "architectures": ["Decision2Model"],
         "model_name": export.metadata.get("name", "decision2"),
-        "runtime_family": "decision2-qwen-full",
         "model_config": "decision_config.json",
-        "backbone": {"config": "backbone/config.json", "weights": ["backbone/model.safetensors"]},
+        **files,
         "decision_weights": {"decision_head": "decision_head.safetensors"},
         "tokenizer": {"config": "tokenizer_config.json", "json": "tokenizer.json"},
         "max_input_tokens": config.max_input_tokens,
@@ -198,6 +211,29 @@ def write(export: Export[Decision2Config], root: Path) -> None:
     write_json(
         root / "config.json", POINTER | pointer | ids | own_section(export, layer_norm_eps=config.layer_norm_eps)
     )
+
+
+def _write_backbone(export: Export[Decision2Config], root: Path) -> dict[str, object]:
+    """Gives the keys of config.json that point to it."""
+    backbone = export.config.backbone
+    keys = family_of(backbone).folder
+    names = [name for name in export.shapes if not name.startswith("head.")]
+    write_weights(export, root / "backbone/model.safetensors", names, file_name, keys.kept_wide)
+    settings = keys.write(backbone, keys.backbone_class) | token_id_settings(export.tokenizer)
+    write_json(root / "backbone/config.json", settings | {"dtype": stored_dtype(export)})
+    files = {"config": "backbone/config.json", "weights": ["backbone/model.safetensors"]}
+    return {"runtime_family": "decision2-qwen-full", "backbone": files}
+
+
+def _write_adapter(export: Export[Decision2Config], adapter: TrainedAdapter, root: Path) -> dict[str, object]:
+    """The publisher adapts the bare backbone."""
+    bare = adapter._replace(factors={file_name(path): factors for path, factors in adapter.factors.items()})
+    write_lora(export, bare, root / "adapter", task_type=None, whole={})
+    return {
+        "runtime_family": "decision2-qwen-adapter",
+        "backbone": {"repository": adapter.base.source, "revision": adapter.base.revision},
+        "adapter": {"config": f"adapter/{peft_folder.CONFIG}", "weights": [f"adapter/{peft_folder.WEIGHTS}"]},
+    }
 
 
 def _fingerprint(root: Path) -> str:

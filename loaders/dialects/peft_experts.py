@@ -1,11 +1,17 @@
 """peft's LoRA on the two stacks in which transformers 5 holds a layer's experts, as an update for each expert."""
 
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import torch
 
 from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops.errors import RefzooError, require
 
-from ..adapter import Factor, LowRank
+from ..adapter import Factor, Factors, LowRank
+
+_IN_AN_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.\d+\.\w+")
 
 
 class Stack(NamedTuple):
@@ -15,6 +21,14 @@ class Stack(NamedTuple):
     columns: int
 
 
+def _stacks(config: ExpertsConfig) -> tuple[Stack, Stack]:
+    """In the order in which peft wraps them."""
+    width, inner = config.hidden_size, config.moe_intermediate_size
+    return Stack("gate_up_proj", ("gate_proj", "up_proj"), inner, width), Stack(
+        "down_proj", ("down_proj",), width, inner
+    )
+
+
 def is_stack(module: str) -> bool:
     """peft wraps the module once for each stack, so the inner wrapper's path ends in `base_layer`."""
     return module.removesuffix(".base_layer").endswith(".experts")
@@ -22,11 +36,7 @@ def is_stack(module: str) -> bool:
 
 def stack_of(update: LowRank, config: ExpertsConfig, can_be_transposed: bool) -> Stack:
     """Only the shapes say which stack the factors are for. With `can_be_transposed`, they must also rule that out."""
-    width, inner = config.hidden_size, config.moe_intermediate_size
-    stacks = {
-        (2 * inner, width): Stack("gate_up_proj", ("gate_proj", "up_proj"), inner, width),
-        (width, inner): Stack("down_proj", ("down_proj",), width, inner),
-    }
+    stacks = {(len(stack.parts) * stack.rows, stack.columns): stack for stack in _stacks(config)}
     shape = (update.up.shape[0], update.down.shape[1])
     if shape not in stacks or (can_be_transposed and shape[::-1] in stacks):
         cause = f"{update.up.stored.name} does not fit the experts, or may be transposed, as an older peft wrote it"
@@ -47,3 +57,43 @@ def by_expert(path: str, update: LowRank, stack: Stack, experts: int) -> dict[st
             own_up = Factor(rows, columns=range(expert, up.shape[1], experts))
             updates[f"{path}.{expert}.{part}.weight"] = LowRank(own_up, own_down, update.scale)
     return updates
+
+
+class Stacked(NamedTuple):
+    factors: dict[str, Factors]  # by peft's paths
+    modules: list[str]  # the paths of those that are linear layers in transformers too
+    parameters: list[str]  # the weights that peft must be given by name
+
+
+def as_stacks(factors: Mapping[str, Factors], config: ExpertsConfig) -> Stacked:
+    """The reverse of `by_expert`. A stack's rank is that of its parts together."""
+    found = Stacked({}, [], [])
+    layers = {}
+    for path, pair in factors.items():
+        if inside := _IN_AN_EXPERT.fullmatch(path):
+            layers[inside["experts"]] = pair
+            continue
+        found.factors[path] = pair
+        if path.endswith(".mlp.gate"):
+            found.parameters.append(f"{path}.weight")
+        else:
+            found.modules.append(path)
+    for path, like in layers.items():
+        # Both stacks are written, so that peft nests its two wrappers alike in every layer.
+        for stack, wrapper in zip(_stacks(config), (f"{path}.base_layer", path), strict=True):
+            found.factors[wrapper] = _stacked(factors, path, stack, config.num_experts, like)
+            found.parameters.append(f"{path}.{stack.name}")
+    return found
+
+
+def _stacked(factors: Mapping[str, Factors], path: str, stack: Stack, experts: int, like: Factors) -> Factors:
+    """A layer that has no adapter gets factors of zero."""
+    rank = len(like.down)
+    nothing = Factors(like.up.new_zeros(stack.rows, rank), like.down.new_zeros(rank, stack.columns), like.scale)
+    ups = []
+    downs = []
+    for expert in range(experts):
+        parts = [factors.get(f"{path}.{expert}.{part}", nothing) for part in stack.parts]
+        ups.append(torch.block_diag(*(part.up for part in parts)))
+        downs.append(torch.cat([part.down for part in parts]))
+    return Factors(torch.stack(ups, -1).flatten(1), torch.cat(downs), like.scale)

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refzoo.models import DecoderConfig
 from refzoo.models.decoder import ExpertsConfig
@@ -17,10 +17,12 @@ from ..containers.settings import Settings
 from ..containers.stored import Stored
 from ..families import family_of
 from .folder_keys import FolderKeys
+from .folder_writer import read_own_metadata
 from .peft_experts import by_expert, is_stack, stack_of
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+OWN_FILE = "refzoo.json"  # peft warns of any key in its config that it does not know.
 SUPPORTED = {
     "peft_type": "LORA",
     "bias": ("none", "all", "lora_only"),  # Trained biases are stored whole.
@@ -106,6 +108,11 @@ def base_name(folder: Folder) -> BaseName:
         revision = settings.get("revision", str, "")
     # peft records a revision for a base on disk too, where it means nothing.
     return BaseName(source, revision if revision and not os.path.exists(source) else None)
+
+
+def own_metadata(folder: Folder) -> dict[str, Any]:
+    with folder.settings(OWN_FILE, optional=True) as settings:
+        return read_own_metadata(settings)
 
 
 def classifies(folder: Folder) -> bool:

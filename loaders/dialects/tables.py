@@ -28,6 +28,12 @@ class Transform:
     def write(self, values: Tensor) -> Tensor:
         return values
 
+    def write_factors(self, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        """Factors of `write(up @ down)`."""
+        if type(self) is not Transform:
+            raise RefzooError("the file stores this weight in a form that cannot take an adapter")
+        return up, down
+
 
 @dataclass(frozen=True)
 class ReorderedRows(Transform):
@@ -41,6 +47,9 @@ class ReorderedRows(Transform):
     def write(self, values: Tensor) -> Tensor:
         return values.cpu()[self.order(len(values)).argsort()]
 
+    def write_factors(self, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        return self.write(up), down
+
 
 @dataclass(frozen=True)
 class ReorderedColumns(Transform):
@@ -53,6 +62,9 @@ class ReorderedColumns(Transform):
 
     def write(self, values: Tensor) -> Tensor:
         return values.cpu()[:, self.order(values.shape[1]).argsort()]
+
+    def write_factors(self, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        return up, self.write(down)
 
 
 class Squeezed(Transform):

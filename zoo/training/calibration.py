@@ -9,6 +9,7 @@ from ..loading import LoadOptions, as_model
 from ..model import AnyModel
 from .data_files import Data
 from .decision_rows import GivenQuestion
+from .fields import Columns
 from .figures import Figures
 from .methods import working_copy
 from .tasks import training_task
@@ -20,12 +21,14 @@ def calibrate(
     output: Source,
     quant: str | None = None,
     question: GivenQuestion | None = None,
+    *,
+    columns: Columns | None = None,
     **load_options: Unpack[LoadOptions],
 ) -> Figures:
     """Fits a temperature for each question type in `data`, and writes the model with them."""
     calibrated = working_copy(as_model(model, **load_options))
     check_target(output, quant, calibrated.config)
-    job = training_task(calibrated, question=question)
-    temperatures = job.fit_temperatures(job.held_out(data))
+    job = training_task(calibrated, question=question, columns=columns)
+    fitted = job.fit_temperatures(job.held_out(data))
     path = calibrated.save(output, quant)
-    return Figures(output=str(path), temperatures=temperatures)
+    return Figures(output=str(path), **fitted)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from refzoo.loaders.containers.settings import Settings
 from refzoo.loaders.containers.versioned_files import VersionedFormat
@@ -15,9 +16,13 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_checkpoint(
-    path: Path, weights: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer, progress: Mapping[str, object]
+    path: Path,
+    weights: Mapping[str, nn.Parameter],
+    optimizer: torch.optim.Optimizer,
+    progress: Mapping[str, object],
+    best: Mapping[str, Tensor],
 ) -> None:
-    tensors = {}
+    tensors = {f"best.{name}": values for name, values in best.items()}
     for name, weight in weights.items():
         tensors[f"weight.{name}"] = weight.detach()
         for key, state in optimizer.state.get(weight, {}).items():
@@ -25,8 +30,14 @@ def save_checkpoint(
     CHECKPOINT.write(path, tensors, dict(progress))
 
 
-def load_checkpoint(path: Path, weights: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> Settings:
-    """Restores the weights and the optimiser. Gives the progress that was saved with them."""
+class Saved(NamedTuple):
+    progress: Settings
+    best: dict[str, Tensor]  # the weights with the least validation loss, once there has been a validation
+
+
+def load_checkpoint(path: Path, weights: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> Saved:
+    """Restores the weights and the optimiser. Gives what was saved with them."""
+    best = {}
     with blame(f"{path} (delete it to start afresh)"):
         progress, stored = CHECKPOINT.read(path)
 
@@ -41,4 +52,6 @@ def load_checkpoint(path: Path, weights: Mapping[str, nn.Parameter], optimizer: 
                 for moment in MOMENTS:
                     state[moment] = read(f"{moment}.{name}", weight.shape, weight.device)
                 optimizer.state[weight] = state
-    return progress
+        if any("eval_loss" in line for line in progress.get("log", list)):
+            best = {name: read(f"best.{name}", weight.shape, torch.device("cpu")) for name, weight in weights.items()}
+    return Saved(progress, best)

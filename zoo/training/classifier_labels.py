@@ -8,22 +8,26 @@ from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.models import ClassifierConfig
 from refzoo.ops.errors import blame, require
 
-from ..terminal import inert_line
-from .data_files import LISTED, Rows
+from .data_files import Rows, some_of, what_it_has
 from .labels import Choices, as_number, distinct_keys, label_names, yes_or_no
 
 
 def row_label(row: Mapping[str, Any]) -> object:
     label = plain_tree(row.get("label"))
     is_missing = label is None or label != label or not str(label).strip()  # pandas leaves NaN in an empty cell.
-    require(not is_missing, "there is no label")
+    require(not is_missing, f"there is no label; {what_it_has(row)}")
     require(not isinstance(label, list | tuple), "the label is a list; refzoo does not train multi-label classifiers")
     return label
 
 
 def labels_in(rows: Rows) -> list[str]:
-    """Numbers are in numerical order, a no stands before a yes, and other names are in alphabetical order."""
-    names = label_names(rows.parse(lambda row, place: [row_label(row)]))
+    """Numbers are in numerical order, a no stands before a yes, and other names are in alphabetical order.
+
+    Those that a `ClassLabel` declares keep its order, so that its numbers are the classifier's indices.
+    """
+    if len(rows.classes) > 1:
+        return list(rows.classes)
+    names = label_names(rows.parse(lambda row, place: [row_label(row)], names_unused=False))
     numbers = {name: number for name in set(names) if (number := as_number(name)) is not None}
     with blame(rows.name):
         if all(yes_or_no(name) is not None for name in set(names)):
@@ -36,11 +40,9 @@ def labels_in(rows: Rows) -> list[str]:
         else:
             labels = distinct_keys(names)
             if numbers:  # A spreadsheet's n/a, or an index among names, would become a label.
-                listed = inert_line(", ".join(labels[:LISTED]))
-                warnings.warn(
-                    f"{rows.name}: the labels mix numbers and names, and each is learnt: {listed}", stacklevel=2
-                )
-        found = inert_line(", ".join(labels))
+                cause = "the labels mix numbers and names, and each is learnt"
+                warnings.warn(f"{rows.name}: {cause}: {some_of(labels)}", stacklevel=2)
+        found = some_of(labels)
         require(len(labels) > 1, f"a new classifier needs at least two labels, and the rows have only {found}")
     return labels
 

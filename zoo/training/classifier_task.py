@@ -1,8 +1,9 @@
 """Training and measuring a classifier, on rows of text and label."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,39 +22,35 @@ from ..hooks import capture
 from ..model import AnyModel
 from ..pooled import TOKENS_AT_ONCE
 from ..text.language import LanguageModel
-from .base_task import Batch, Purpose, Start, Task, padded_ids
+from .base_task import Batch, Example, Purpose, Start, importances, padded_ids
+from .choice_task import ChoiceTask, check_split
 from .classifier_labels import choices_of, labels_in, row_label
-from .data_files import Data, read_rows, require_training_split
+from .data_files import Data, read_rows, what_it_has
+from .fields import Columns, Fields
+from .labels import Choices
 from .losses import decision_loss
-from .metrics import Judged, label_metrics
+from .metrics import Judged, details, label_metrics
 from .new_heads import with_classifier_head
 from .trained_rows import fingerprint, trained_rows, trained_rows_note
 
-COLUMNS = ("text", "label")
-
 
 @dataclass(frozen=True)
-class ClassifierExample:
-    place: str
+class ClassifierExample(Example):
     text: str
     ids: list[int]
     target: list[float] | None  # a probability for each answer; None in a row that is only run
     state: Tensor | None = None  # [D]: the backbone's row that the head reads, once the backbone is frozen
 
     @property
-    def weight(self) -> int:
-        return 1
-
-    @property
     def size(self) -> int:
         return len(self.ids) if self.state is None else 1
 
     @property
-    def identity(self) -> object:
+    def _content(self) -> object:
         return self.ids, self.target
 
 
-class ClassifierTask(Task[ClassifierModel, ClassifierExample]):
+class ClassifierTask(ChoiceTask[ClassifierModel, ClassifierExample]):
     aliases = ("classify", "classifier")
     converts = (LanguageModel.task, EmbeddingModel.task, RerankModel.task)
     unit = "texts"
@@ -64,10 +61,10 @@ class ClassifierTask(Task[ClassifierModel, ClassifierExample]):
             self.choices = choices_of(model.config)
 
     @classmethod
-    def starting_point(cls, model: AnyModel, data: Data) -> Start:
+    def starting_point(cls, model: AnyModel, data: Data, columns: Columns | None = None) -> Start:
         if isinstance(model, ClassifierModel):
             return Start(model, data)
-        rows = read_rows(data, COLUMNS)
+        rows = read_rows(data, cls.shapes, columns).listed()
         return Start(with_classifier_head(model, labels_in(rows)), rows)
 
     @property
@@ -78,38 +75,47 @@ class ClassifierTask(Task[ClassifierModel, ClassifierExample]):
     def labels(self) -> list[str]:
         return self.model.labels
 
-    def read(self, data: Data, purpose: Purpose = "train") -> list[ClassifierExample]:
-        rows = read_rows(data, ("text",) if purpose == "run" else COLUMNS)
-        return rows.parse(lambda row, place: [self._example(row, place, purpose)])
-
-    def _example(self, row: Mapping[str, Any], place: str, purpose: Purpose) -> ClassifierExample:
-        if purpose == "train":
-            require_training_split(row)
-        text = row.get("text")
-        require(text is not None, "there is no text; a classifier's row has text and label")
+    def examples(self, row: Fields, place: str, purpose: Purpose) -> list[ClassifierExample]:
+        check_split(row, purpose)
+        require("text" in row, f"there is no text; a classifier's row has text and label, and {what_it_has(row)}")
+        text = row["text"]
         if not isinstance(text, str) or not text.strip():
             raise RefzooError("text must be a string that is not empty")
+        if purpose == "run":
+            row.get("label")  # To give one is no mistake.
         target = None if purpose == "run" else self.choices.target(row_label(row))
-        return ClassifierExample(place, text, self.model.input_ids(text), target)
+        return [ClassifierExample(place, text, self.model.input_ids(text), target)]
+
+    def choices_of(self, example: ClassifierExample) -> Choices:
+        return self.choices
+
+    def target_of(self, example: ClassifierExample) -> list[float]:
+        return example.target or []
 
     def batch(self, examples: Sequence[ClassifierExample]) -> Batch:
         device = self.model.device
         zeros = [0.0] * len(self.choices.keys)
         batch = {"targets": torch.tensor([example.target or zeros for example in examples], device=device)}
+        batch |= importances(examples, device)
         kept = [example.state for example in examples if example.state is not None]
         if kept:
             return batch | {"states": torch.stack(kept).to(device)}
         return batch | padded_ids([example.ids for example in examples], device)
 
-    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+    def answer_logits(self, module: nn.Module, batch: Batch) -> Tensor:
         if "ids" in batch:
             logits = module(batch["ids"], batch["real"].sum(1))
         else:
             logits = cast(Classifier, unwrapped(module)).score(batch["states"])
-        return decision_loss(_answer_logits(logits), batch["targets"], brier=0)
+        return _answer_logits(logits)
+
+    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        return decision_loss(self.answer_logits(module, batch), batch["targets"], brier=0, weights=batch.get("weights"))
 
     @torch.no_grad()
-    def with_states(self, examples: Sequence[ClassifierExample]) -> list[ClassifierExample]:
+    def with_states(
+        self, examples: Sequence[ClassifierExample], shuffler: random.Random | None = None
+    ) -> list[ClassifierExample]:
         """Runs the backbone once, and keeps the row that the head reads."""
         module = unwrapped(self.model.module)
         shortest_first = sorted(range(len(examples)), key=lambda index: examples[index].size)
@@ -130,14 +136,15 @@ class ClassifierTask(Task[ClassifierModel, ClassifierExample]):
     def probabilities(self, example: ClassifierExample) -> Tensor:
         return self._log_probabilities([example]).exp()
 
-    def measure(self, examples: Sequence[ClassifierExample]) -> Mapping[str, object]:
+    def judge(self, examples: Sequence[ClassifierExample]) -> list[Judged]:
         keys = list(self.choices.keys)
-        targets = torch.tensor([example.target for example in examples], dtype=torch.float64)
-        pairs = zip(targets, self._log_probabilities(examples), strict=True)
-        return label_metrics([Judged(keys, target, log_p) for target, log_p in pairs])
+        return [
+            Judged(keys, torch.tensor(example.target, dtype=torch.float64), log_p.clone(), place=example.place)
+            for example, log_p in zip(examples, self._log_probabilities(examples).cpu(), strict=True)
+        ]
 
-    def change(self, example: ClassifierExample, index: int, before: int, after: int) -> dict[str, str]:
-        return {"place": example.place, "before": self.choices.keys[before], "after": self.choices.keys[after]}
+    def summarise(self, judged: Sequence[Judged]) -> Mapping[str, object]:
+        return {**label_metrics(judged), **details(judged)}
 
     def asked(self) -> dict[str, object]:
         return {"labels": self.labels}

@@ -1,150 +1,186 @@
-"""A data file's rows, each with its line: from JSON Lines, a JSON list, or a table as spreadsheets save it."""
+"""The one reader of data: rows with their places, from a file, a list or a typed table."""
 
-import csv
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from refzoo.loaders.containers.json_files import MAX_BYTES
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.user_paths import user_path
-from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..records import Record, read_records, require_utf8, text_lines
+from ..terminal import inert_line
+from .fields import Columns, Fields, checked_columns, column_name, renaming, under_our_names
+from .frames import Frame, frame_of, parquet_frame
+from .tables import TITLE_LINES, Shapes, find_header, table_records
 
 T = TypeVar("T")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-DELIMITERS = ",;\t|"
-TITLE_LINES = 50  # may stand above a table's header
-LISTED = 20  # rows that one message names
-YES = ("true", "yes", "y", "1")
-NO = ("false", "no", "n", "0")
+PROSE_SUFFIXES = (".txt", ".md", ".text", ".raw")
+LISTED = 20  # rows or names in one message
+PARQUET_START = b"PAR1"
+OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, as an Excel workbook is; save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook; save the sheet as CSV",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"ARROW1": "an Arrow file; give a DataFrame or a Dataset, or save it as Parquet",
+    b"\xff\xff\xff\xff": "an Arrow stream; give a DataFrame or a Dataset, or save it as Parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
+}
 
 
 class Rows(NamedTuple):
     name: str
     folder: Path  # what the paths in a row are relative to
     unit: str  # what a record's number counts
-    records: list[Record]
+    records: Iterable[Record]  # They are read as they are asked for, and so only once, until `listed`.
+    classes: Sequence[str] = ()  # the labels that a `ClassLabel` declares
+    is_arrow: bool = False
 
-    def parse(self, parse_row: Callable[[Mapping[str, Any], str], Iterable[T]]) -> list[T]:
+    def listed(self) -> "Rows":
+        return self._replace(records=list(self.records))
+
+    def parse(self, parse_row: Callable[[Fields, str], Iterable[T]], names_unused: bool = True) -> list[T]:
         """Every row is checked, and the bad ones are reported together. `parse_row` also gets the row's place."""
         examples: list[T] = []
         faults = []
+        unused: dict[str, None] = {}
+        count = 0
         for number, row in self.records:
+            count += 1
             try:
                 if isinstance(row, RefzooError):
                     raise row
                 require(isinstance(row, Mapping), "a row must be an object")
-                examples += parse_row(row, f"{self.unit} {number}")
+                fields = Fields(row)
+                examples += parse_row(fields, f"{self.unit} {number}")
+                unused |= fields.unused
             except RefzooError as error:
                 faults.append(f"\n  {self.unit} {number}: {error}")
         if faults:
-            listed = "".join(faults[:LISTED])
             more = "\n  …" if len(faults) > LISTED else ""
-            raise RefzooError(f"{self.name}: {len(faults)} of {len(self.records)} rows are bad:{listed}{more}")
+            raise RefzooError(f"{self.name}: {len(faults)} of {count} rows are bad:{''.join(faults[:LISTED])}{more}")
         require(examples, f"{self.name}: there are no rows")
+        if unused and names_unused:
+            warnings.warn(f"{self.name}: these fields are not used: {some_of(unused)}", stacklevel=2)
         return examples
 
 
-Data = Source | Iterable[Mapping[str, Any]] | Rows
+class DataFrame(Protocol):
+    """pandas' class, as far as a type checker needs to know it."""
+
+    def itertuples(self) -> Iterable[object]: ...
 
 
-class Header(NamedTuple):
-    lines_above: int
-    delimiter: str
+Data = Source | Iterable[Mapping[str, Any]] | DataFrame | Rows
 
 
-def read_rows(data: Data, columns: Sequence[str]) -> Rows:
-    """`columns` are those that a table must have."""
+def some_of(names: Iterable[object]) -> str:
+    """Users' names, for a message."""
+    first = [str(name) for name in islice(names, LISTED + 1)]
+    return inert_line(", ".join(first[:LISTED])) + (", …" if len(first) > LISTED else "")
+
+
+def what_it_has(row: Mapping[str, Any]) -> str:
+    """The end of the message for a row of no known shape."""
+    return f"this one has {some_of(row) or 'no field'}. Give other names with --column FIELD=NAME, or columns="
+
+
+def read_rows(data: Data, shapes: Shapes, columns: Columns | None = None) -> Rows:
+    """`shapes` are what a table's header is known by."""
     if isinstance(data, Rows):
         return data
-    if not isinstance(data, str | os.PathLike):
-        is_rows = isinstance(data, Iterable) and not isinstance(data, Mapping)
-        require(is_rows, "the data is a file name or a list of rows")
-        return Rows("the data", Path(), "row", [Record(number, row) for number, row in enumerate(data, 1)])
-    path = user_path(data)
+    columns = checked_columns(columns)
+    if isinstance(data, str | os.PathLike):
+        rows = _file_rows(user_path(data), shapes, columns)
+    else:
+        rows = _given_rows(data, columns)
+    return rows._replace(records=_under_our_names(rows, columns))
+
+
+def _under_our_names(rows: Rows, columns: Columns) -> Iterator[Record]:
+    missing = dict(columns)
+    with blame(rows.name):
+        for number, row in rows.records:
+            if not isinstance(row, Mapping):
+                yield Record(number, row)
+                continue
+            named = under_our_names(row, columns)
+            given = set(map(column_name, row))
+            missing = {field: column for field, column in missing.items() if given.isdisjoint((field, column))}
+            if named or not row:  # A typed table's empty row has every column, and nothing in any.
+                yield Record(number, named)
+    if missing:
+        warnings.warn(f"{rows.name}: there is no column {some_of(missing.values())}", stacklevel=2)
+
+
+def _given_rows(data: object, columns: Columns) -> Rows:
+    name = "the data"
+    with blame(name):
+        frame = frame_of(data)
+    if frame:
+        return _frame_rows(name, Path(), frame, columns)
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        found = f"a mapping of {some_of(data)}" if isinstance(data, Mapping) else type(data).__name__
+        raise RefzooError(f"the data is a file name or a list of rows, a DataFrame or one Dataset, not {found}")
+    return Rows(name, Path(), "row", (Record(number, row) for number, row in enumerate(data, 1)))
+
+
+def _frame_rows(name: str, folder: Path, frame: Frame, columns: Columns) -> Rows:
+    declared = {column_name(column): names for column, names in frame.classes.items()}
+    changes = renaming(columns, declared)
+    classes = next((names for column, names in declared.items() if changes.get(column, column) == "label"), [])
+    records = (Record(number, row) for number, row in enumerate(frame.plain_rows(), 1))
+    return Rows(name, folder, "row", records, classes, frame.is_arrow)
+
+
+def _file_rows(path: Path, shapes: Shapes, columns: Columns) -> Rows:
+    with blame(path):
+        start = _first_bytes(path)
+        if start.startswith(PARQUET_START):
+            return _frame_rows(str(path), path.parent, parquet_frame(path), columns)
+        for prefix, found in OTHER_FORMATS.items():
+            require(not start.startswith(prefix), f"this is {found}")
     if path.suffix.lower() in TABLE_SUFFIXES:
-        lines = list(text_lines(path))
-        with blame(path):
-            return Rows(str(path), path.parent, "line", list(table_records(lines, columns)))
+        return Rows(str(path), path.parent, "line", table_records(text_lines(path), shapes, columns=columns))
     unit, records = read_records(path)
-    return Rows(str(path), path.parent, unit or "line", list(records))
+    return Rows(str(path), path.parent, unit or "line", records)
 
 
-def _names(cells: Sequence[str]) -> list[str]:
-    return [cell.strip().lower() for cell in cells]
+def _first_bytes(path: Path) -> bytes:
+    """A pipe gives its bytes only once, so it is taken for text."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(32)
 
 
-def find_header(lines: Sequence[str], columns: Sequence[str], delimiters: str = DELIMITERS) -> Header:
-    """The first line that names the columns."""
-    for index, line in enumerate(lines[:TITLE_LINES]):
-        require_utf8(line)
-        for delimiter in sorted(delimiters, key=line.count, reverse=True):
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if set(columns) <= set(_names(cells)):
-                    return Header(index, delimiter)
-    noun = "columns" if len(columns) > 1 else "column"
-    cause = f"no header line names the {noun} {' and '.join(columns)}"
-    raise RefzooError(f"{cause}; a data file is a table with a header, or JSON Lines")
+def as_corpus(data: Data, shapes: Shapes, columns: Columns | None, is_cut: bool) -> Data:
+    """A text file that is no table is one text.
+
+    A line of prose can look like a header, so where the text `is_cut` into windows, only the first line counts as one.
+    """
+    if not isinstance(data, str | os.PathLike):
+        return data
+    path = user_path(data)
+    with blame(path):
+        if path.suffix.lower() not in PROSE_SUFFIXES or not path.is_file():
+            return data
+        filled = (line for line in text_lines(path) if line.strip())
+        head = list(islice(filled, 1 if is_cut else TITLE_LINES))
+        if not head or _has_header(head, shapes, columns) or head[0].lstrip().startswith('{"'):
+            return data
+        text = require_utf8("".join(text_lines(path)))
+    return Rows(str(path), path.parent, "line", [Record(1, {"text": text})])
 
 
-def table_records(lines: Iterable[str], columns: Sequence[str], delimiters: str = DELIMITERS) -> Iterator[Record]:
-    """Reads a line at a time. A header with one column is taken to have the first of the `delimiters`."""
-    rest = iter(lines)
-    head = list(islice(rest, TITLE_LINES))
-    lines_above, delimiter = find_header(head, columns, delimiters)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    reader = csv.reader(chain(head[lines_above:], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
+def _has_header(lines: Sequence[str], shapes: Shapes, columns: Columns | None) -> bool:
     try:
-        names = _names(next(reader))
-    except csv.Error as error:
-        raise RefzooError(f"the quotes of its header do not pair up ({error})") from None
-    for column in columns:
-        require(names.count(column) == 1, f"two columns are named {column}")
-    while True:
-        number = lines_above + reader.line_num + 1
-        try:
-            cells = [require_utf8(cell).strip() for cell in next(reader)]
-            repeats_header = len(names) > 1 and _names(cells) == names  # Files that were joined do that.
-            if any(cells) and not repeats_header:
-                yield Record(number, _table_row(cells, names, delimiter))
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield Record(number, RefzooError(f"its quotes do not pair up ({error})"))
-        except RefzooError as error:
-            yield Record(number, error)
-
-
-def _table_row(cells: Sequence[str], names: Sequence[str], delimiter: str) -> dict[str, str]:
-    """The cells that are not empty, under their columns' names."""
-    if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-        cause = "a quote at the start of a text joins it with the next rows"
-        raise RefzooError(f"{cause}; double that quote, and quote the text")
-    row = {}
-    for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
-        if cell:
-            # Only the first column may have no name: pandas puts its row numbers there.
-            is_expected = name or index == 0
-            require(
-                is_expected, f"it has more cells than the header; put quotes around a text that holds {delimiter!r}"
-            )
-            row[name] = cell
-    return row
-
-
-def require_training_split(row: Mapping[str, Any]) -> None:
-    split = row.get("split", "train")
-    require(str(split).lower() == "train", f"its split is {split!r}; train only on 'train' rows")
-
-
-def boolean(value: object) -> bool | None:
-    """None where the value is neither a yes nor a no."""
-    word = str(plain(value)).strip().lower()
-    return word in YES if word in YES + NO else None
+        find_header(lines, shapes, columns=checked_columns(columns))
+    except RefzooError:
+        return False
+    return True

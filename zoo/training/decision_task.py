@@ -2,12 +2,13 @@
 
 import json
 import os
+import random
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -27,39 +28,38 @@ from ..decision.branches import BATCH_TOKENS, option_logits
 from ..decision.questions import Row
 from ..model import AnyModel
 from ..text.language import LanguageModel
-from .base_task import Batch, Purpose, Start, Task, padded_ids
-from .data_files import LISTED, Data, Rows, read_rows, require_training_split
-from .decision_rows import GivenQuestion, Labelled, is_plain, parse_row, table_question
+from .base_task import Batch, Example, Purpose, Start, importances, padded_ids
+from .choice_task import ChoiceTask, check_split
+from .data_files import LISTED, Data, Rows, what_it_has
+from .decision_rows import GivenQuestion, Labelled, choices_in, has_null_option, is_plain, parse_row, table_question
+from .fields import HEAVIEST, Columns, Fields
+from .labels import Choices
 from .losses import decision_loss
-from .metrics import Judged, decision_metrics
+from .metrics import Judged, decision_metrics, details
 from .new_heads import with_decision_head
-from .temperatures import Scored, is_at_bound, least_log_loss
+from .temperatures import Scored, fitted_temperature, log_loss
 from .trained_rows import trained_rows, trained_rows_note
 
-HEAVIEST_TERM = 1e6
+ORDERS_KEPT = 8  # of a choice's options, where only the head is trained. The backbone runs once for each.
 
 
 @dataclass(frozen=True)
-class DecisionExample:
-    place: str
+class DecisionExample(Example):
     labelled: Labelled
     row: Row
     states: Tensor | None = None  # [options + 1, D]: the backbone's rows, the query last, once it is frozen
-
-    @property
-    def weight(self) -> int:
-        return 1
+    orders: Sequence["DecisionExample"] = ()  # the same with shuffled options, each with its `states`
 
     @property
     def size(self) -> int:
         return len(self.row.ids if self.states is None else self.states)
 
     @property
-    def identity(self) -> object:
+    def _content(self) -> object:
         return self.row, self.labelled.target, self.labelled.teacher
 
 
-class DecisionTask(Task[DecisionModel, DecisionExample]):
+class DecisionTask(ChoiceTask[DecisionModel, DecisionExample]):
     """`question` is for rows of text and label. `brier` and `kl` weigh the loss's terms."""
 
     aliases = ("decisions",)
@@ -72,12 +72,12 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
     ) -> None:
         super().__init__(model)
         self.question = question
-        self.brier = require_number("brier", brier, allow_zero=True, most=HEAVIEST_TERM)
-        self.kl = require_number("kl", kl, allow_zero=True, most=HEAVIEST_TERM)
+        self.brier = require_number("brier", brier, allow_zero=True, most=HEAVIEST)
+        self.kl = require_number("kl", kl, allow_zero=True, most=HEAVIEST)
         self._table_question: dict[str, Any] | None = None
 
     @classmethod
-    def starting_point(cls, model: AnyModel, data: Data) -> Start:
+    def starting_point(cls, model: AnyModel, data: Data, columns: Columns | None = None) -> Start:
         if isinstance(model, LanguageModel):
             return Start(with_decision_head(model), data)
         assert isinstance(model, DecisionModel)
@@ -91,11 +91,15 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
     def head(self) -> nn.Module:
         return unwrapped(self.model.module).head
 
-    def read(self, data: Data, purpose: Purpose = "train") -> list[DecisionExample]:
-        rows = read_rows(data, ("text",) if purpose == "run" else ("text", "label"))
+    def rows(self, data: Data, purpose: Purpose) -> Rows:
+        rows = super().rows(data, purpose).listed()
         if not self._table_question:
             self._table_question = self._question_for(rows, purpose)
-        return rows.parse(partial(self._examples, purpose=purpose))
+        if rows.is_arrow and any(has_null_option(row) for _, row in rows.records):
+            cause = "Arrow gives each question the options of all rows, with null for a description"
+            advice = "if the rows are to differ in their options, use JSON Lines"
+            warnings.warn(f"{rows.name}: {cause}, and here some are null; {advice}", stacklevel=2)
+        return rows._replace(is_arrow=False)
 
     def _question_for(self, rows: Rows, purpose: Purpose) -> dict[str, Any] | None:
         """The question for the rows of text and label, if there are any."""
@@ -104,19 +108,43 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
             return None
         labels = [row["label"] for row in plain if row.get("label") is not None]
         trained = self.model.metadata.get("trained_question")
-        return table_question(self.question, labels, trained, training=purpose == "train")
+        return table_question(self.question, labels, trained, purpose == "train", rows.classes)
 
-    def _examples(self, row: Mapping[str, Any], place: str, purpose: Purpose) -> Iterator[DecisionExample]:
-        if purpose == "train":
-            require_training_split(row)
+    def examples(self, row: Fields, place: str, purpose: Purpose) -> Iterator[DecisionExample]:
+        check_split(row, purpose)
         for labelled in parse_row(row, self._table_question, self.model.config.max_options):
             named = f"question {labelled.id!r}"
             if purpose != "run":
-                require(labelled.target, f"there is no label for {named}" if labelled.id else "there is no label")
+                missing = f"there is no label; {what_it_has(row)}"
+                require(labelled.target, f"there is no label for {named}" if labelled.id else missing)
             yield DecisionExample(f"{place}, {named}" if labelled.id else place, labelled, self._row(labelled))
 
     def _row(self, labelled: Labelled) -> Row:
         return labelled.question.checked_row(labelled.state, self.model.tokenizer, self.model.config)
+
+    def choices_of(self, example: DecisionExample) -> Choices:
+        return choices_in(example.labelled.question)
+
+    def target_of(self, example: DecisionExample) -> list[float]:
+        return example.labelled.target or []
+
+    def require_options(self, examples: Sequence[DecisionExample]) -> None:
+        if not any(example.labelled.question.type == "choice" for example in examples):
+            warnings.warn("shuffle_options changes nothing, since no question is a choice", stacklevel=3)
+
+    def shuffled(self, example: DecisionExample, shuffler: random.Random) -> DecisionExample:
+        """Only a choice is shuffled. A score's levels and a no and a yes have the order that users will ask in."""
+        question = example.labelled.question
+        if example.orders:
+            return shuffler.choice(example.orders)
+        if question.type != "choice":
+            return example
+        count = len(question.options)
+        return self._reordered(example, shuffler.sample(range(count), count))
+
+    def _reordered(self, example: DecisionExample, order: Sequence[int]) -> DecisionExample:
+        labelled = example.labelled.reordered(order)
+        return replace(example, labelled=labelled, row=self._row(labelled))
 
     def batch(self, examples: Sequence[DecisionExample]) -> Batch:
         device = self.model.device
@@ -130,6 +158,7 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
             "option_rows": pad_right([example.row.option_rows for example in examples], -1, device),
             "targets": pad_right(targets, 0.0, device),
             "teacher": pad_right(teachers, 0.0, device),
+            **importances(examples, device),
         }
         kept = [example.states.to(device) for example in examples if example.states is not None]
         if kept:
@@ -140,17 +169,33 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
             batch["query_rows"] = torch.tensor([example.row.query_row for example in examples], device=device)
         return batch
 
-    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+    def answer_logits(self, module: nn.Module, batch: Batch) -> Tensor:
         if "ids" in batch:
-            logits = module(batch["ids"], batch["option_rows"], batch["query_rows"])
-        else:
-            head = cast(Decision2, unwrapped(module)).head
-            logits = head(batch["candidates"], batch["queries"])
-            logits = logits.masked_fill(batch["option_rows"] < 0, -torch.inf)
-        return decision_loss(logits, batch["targets"], batch["teacher"], self.brier, self.kl)
+            return cast(Tensor, module(batch["ids"], batch["option_rows"], batch["query_rows"]))
+        head = cast(Decision2, unwrapped(module)).head
+        logits: Tensor = head(batch["candidates"], batch["queries"])
+        return logits.masked_fill(batch["option_rows"] < 0, -torch.inf)
+
+    def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        logits = self.answer_logits(module, batch)
+        return decision_loss(logits, batch["targets"], batch["teacher"], self.brier, self.kl, batch.get("weights"))
+
+    def with_states(
+        self, examples: Sequence[DecisionExample], shuffler: random.Random | None = None
+    ) -> list[DecisionExample]:
+        if shuffler is None:
+            return self._with_states(examples)
+        variants = [self._some_orders(example, shuffler) for example in examples]
+        run = iter(self._with_states(list(chain.from_iterable(variants))))
+        kept = [[next(run) for _ in listed] for listed in variants]
+        return [replace(orders[0], orders=orders) for orders in kept]
+
+    def _some_orders(self, example: DecisionExample, shuffler: random.Random) -> list[DecisionExample]:
+        drawn = [self.shuffled(example, shuffler) for _ in range(ORDERS_KEPT)]
+        return list({tuple(each.labelled.question.options): each for each in drawn}.values())
 
     @torch.no_grad()
-    def with_states(self, examples: Sequence[DecisionExample]) -> list[DecisionExample]:
+    def _with_states(self, examples: Sequence[DecisionExample]) -> list[DecisionExample]:
         """Runs the backbone once, and keeps the rows that the head reads."""
         backbone = unwrapped(self.model.module).model
         shortest_first = sorted(range(len(examples)), key=lambda index: examples[index].size)
@@ -188,27 +233,22 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
         (log_p,) = self._log_probabilities([example])
         return log_p.exp()[None]
 
-    def measure(self, examples: Sequence[DecisionExample]) -> Mapping[str, object]:
-        in_reverse = self._log_probabilities([self._with_reversed_options(example) for example in examples])
+    def judge(self, examples: Sequence[DecisionExample]) -> list[Judged]:
+        turned = [self._reordered(example, range(len(example.row.option_rows))[::-1]) for example in examples]
+        in_reverse = self._log_probabilities(turned)
         in_order = self._log_probabilities(examples)
-        by_type: dict[str, list[Judged]] = {kind: [] for kind in QUESTION_TYPES}
+        judged = []
         for example, log_p, reversed_log_p in zip(examples, in_order, in_reverse, strict=True):
             question = example.labelled.question
             target = torch.tensor(example.labelled.target, dtype=torch.float64)
-            by_type[question.type].append(Judged(list(question.options), target, log_p, reversed_log_p.flip(0)))
-        overall = decision_metrics(list(chain.from_iterable(by_type.values())))
+            keys = list(question.options)
+            judged.append(Judged(keys, target, log_p, reversed_log_p.flip(0), example.place, question.type))
+        return judged
+
+    def summarise(self, judged: Sequence[Judged]) -> Mapping[str, object]:
+        by_type = {kind: [question for question in judged if question.type == kind] for kind in QUESTION_TYPES}
         of_each_type = {kind: decision_metrics(group) for kind, group in by_type.items() if group}
-        return {**overall, "by_type": of_each_type}
-
-    def _with_reversed_options(self, example: DecisionExample) -> DecisionExample:
-        question = example.labelled.question
-        options = dict(reversed(question.options.items()))
-        labelled = example.labelled._replace(question=replace(question, options=options))
-        return replace(example, labelled=labelled, row=self._row(labelled))
-
-    def change(self, example: DecisionExample, index: int, before: int, after: int) -> dict[str, str]:
-        keys = list(example.labelled.question.options)
-        return {"place": example.place, "before": keys[before], "after": keys[after]}
+        return {**decision_metrics(judged), "by_type": of_each_type, **details(judged)}
 
     def held_out(self, data: Data) -> list[DecisionExample]:
         examples = self.read(data, "evaluate")
@@ -219,20 +259,24 @@ class DecisionTask(Task[DecisionModel, DecisionExample]):
             raise RefzooError(f"{name}: {cause}; calibrate on held-out rows")
         return examples
 
-    def fit_temperatures(self, examples: Sequence[DecisionExample]) -> dict[str, float]:
+    def fit_temperatures(self, examples: Sequence[DecisionExample]) -> Mapping[str, object]:
         """Sets them on the model too. A type with no rows keeps the one it had."""
         by_type: dict[str, list[Scored]] = defaultdict(list)
         for example, logits in zip(examples, self.logits(examples), strict=True):
             target = logits.new_tensor(example.labelled.target)
             by_type[example.labelled.question.type].append(Scored(logits, target))
-        fitted = {kind: least_log_loss(questions) for kind, questions in by_type.items()}
-        for kind, temperature in fitted.items():
-            if is_at_bound(temperature):
-                cause = "the rows are too few, or the model gets all of them right or is no better than chance"
-                warnings.warn(f"the {kind} temperature ends at its bound, {temperature:.2g}: {cause}", stacklevel=3)
+        fitted = {kind: fitted_temperature(kind, questions) for kind, questions in by_type.items()}
         config = self.model.config
         unwrapped(self.model.module).config = replace(config, temperatures=config.temperatures | fitted)
-        return fitted
+
+        def mean_loss(temperatures: Mapping[str, float]) -> float:
+            return fmean(log_loss(each, temperatures.get(kind, 1.0)) for kind in by_type for each in by_type[kind])
+
+        return {
+            "temperatures": fitted,
+            "log_loss_before": mean_loss(config.temperatures),
+            "log_loss_after": mean_loss(fitted),
+        }
 
     def asked(self) -> dict[str, object]:
         return {"question": self._table_question} if self._table_question else {}

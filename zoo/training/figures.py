@@ -5,10 +5,25 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 from ..display import Report, as_text, join, shorten, table, text_table
 from ..terminal import inert_line
-from .metrics import Bin, DecisionMetrics
+from .intervals import Interval
+from .logs import LogLine
+from .metrics import Bin, ClassMetrics, DecisionMetrics
 
 CHANGES_SHOWN = 20  # in a table; the dict has them all
-LISTED_APART = ("by_type", "reliability", "changes")
+CLASSES_SHOWN = 12  # as the columns of a confusion matrix
+LISTED_APART = frozenset(
+    (
+        "by_type",
+        "reliability",
+        "changes",
+        "crossings",
+        "intervals",
+        "per_class",
+        "confusion",
+        "predictions",
+        "validation",
+    )
+)
 
 
 class Differences(TypedDict):
@@ -18,6 +33,15 @@ class Differences(TypedDict):
     largest_probability_change: float
     changed_answers: int
     changes: list[dict[str, str]]
+
+
+class Crossing(TypedDict):
+    """An answer whose probability reaches the threshold in only one of two models."""
+
+    place: str
+    answer: str
+    before: float
+    after: float
 
 
 class AskedQuestion(TypedDict):
@@ -41,20 +65,37 @@ class Figures(Report):
     question: AskedQuestion  # for rows of text and label
     labels: list[str]  # a classifier's
 
-    # From `finetune`; `calibrate` gives `output` and `temperatures`.
+    # From `finetune`; `calibrate` gives `output`, `temperatures` and the two log losses.
     output: str
+    base: str
+    base_revision: str  # for a model from the hub
     method: str
+    seed: int
+    recipe: dict[str, object]
     examples: int
-    steps: int
+    steps: int  # those that were taken
+    stopped_early: bool
     resumed_at: int
     first_epoch_loss: float
     last_epoch_loss: float
     last_epoch_balance_loss: float  # with experts
+    best_step: int  # with validation: the one that was exported
+    best_eval_loss: float
+    best_eval_accuracy: float  # at that step
+    validation: list[LogLine]  # the steps that were validated
     log_file: str
     temperatures: dict[str, float]
+    log_loss_before: float
+    log_loss_after: float
     export: Differences
 
+    # From `evaluate`.
+    intervals: dict[str, Interval]
+    predictions: list[Mapping[str, object]]  # in the data's order
+
     # From `evaluate`, for decisions and classifiers.
+    per_class: dict[str, ClassMetrics]
+    confusion: dict[str, dict[str, int]]
     questions: int
     accuracy: float
     macro_f1: float
@@ -86,6 +127,9 @@ class Figures(Report):
     largest_probability_change: float
     changed_answers: int
     changes: list[dict[str, str]]
+    threshold: float
+    crossed: int
+    crossings: list[Crossing]
 
     def _overview(self) -> Table:
         """A row for each figure. Where there are several types of question, each has a column."""
@@ -95,6 +139,10 @@ class Figures(Report):
         if "question" in self:
             options = list(self.question.get("criteria") or [self.question["type"]])
             figures["question"] = f"{as_text(self.question['instructions'])} ({as_text(options)})"
+        if "recipe" in self:
+            figures["recipe"] = {key: value for key, value in self.recipe.items() if value and key not in self}
+        for key, (low, high) in self.get("intervals", {}).items():
+            figures[key] = f"{as_text(self[key])} (95%: {low:.3g} to {high:.3g})"
         by_type = self.get("by_type", {})
         if len(by_type) < 2:
             return Table((), list(figures.items()))
@@ -106,10 +154,23 @@ class Figures(Report):
 
     def _tables(self) -> list[Table]:
         tables = [self._overview()]
-        if self.get("changes"):
-            shown = self.changes[:CHANGES_SHOWN]
-            tables.append(Table(list(shown[0]), [list(change.values()) for change in shown]))
+        if "per_class" in self:
+            tables.append(self._classes())
+        for key in ("changes", "crossings"):
+            if shown := self.get(key, [])[:CHANGES_SHOWN]:
+                rows: list[Sequence[object]] = [list(map(_visible, change.values())) for change in shown]
+                if more := len(self[key]) - len(shown):
+                    rows.append([f"and {more:,} more", *[""] * (len(shown[0]) - 1)])
+                tables.append(Table(list(shown[0]), rows))
         return tables
+
+    def _classes(self) -> Table:
+        """Each label's figures and, where the classes are few, how often it got each answer."""
+        answers = list(self.per_class) if len(self.per_class) <= CLASSES_SHOWN else []
+        rows: list[Sequence[object]] = []
+        for label, figures in self.per_class.items():
+            rows.append([label, *figures.values(), *(self.confusion[label][answer] for answer in answers)])
+        return Table(["label", *ClassMetrics.__annotations__, *(f"as {answer}" for answer in answers)], rows)
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self._tables()))
@@ -121,3 +182,8 @@ class Figures(Report):
 
     def _html(self) -> str:
         return join(table(rows, header) for header, rows in self._tables())
+
+
+def _visible(value: object) -> object:
+    """A token may be all white space."""
+    return repr(value) if isinstance(value, str) and not value.strip() else value

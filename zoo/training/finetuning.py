@@ -1,38 +1,43 @@
 """Fine-tuning from end to end: check the rows, train, export, and check the export."""
 
-from collections.abc import Sequence
+import json
+import random
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 import torch
 
 from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.containers.user_paths import user_path
 from refzoo.loaders.extras import require_extra
 from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
 from refzoo.loaders.plain_numbers import plain
-from refzoo.loaders.saving import check_target, save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
-from refzoo.ops.errors import require
+from refzoo.ops.errors import blame, require
 
-from ..loading import Device, as_model, chosen_context, load, parse_device
+from ..loading import Device, as_model, parse_device
 from ..model import AnyModel, Model
 from ..text.language import LanguageModel
 from .base_task import AnyTask, Example
 from .data_files import Data
 from .decision_rows import GivenQuestion
-from .evaluation import differences
-from .figures import Differences, Figures
-from .loop import Trainer
-from .methods import detach_adapters, make_trainable, working_copy
+from .end_tokens import warn_of_untrained_ends
+from .evaluation import warn_of_trained_rows
+from .exporting import checked_target, export
+from .fields import Columns
+from .figures import Figures
+from .loop import Callback, Trainer
+from .methods import frozen_by_user, make_trainable, working_copy
 from .processes import Accelerator, accelerated
 from .recipe import Recipe, TrainingSettings, parse_recipe
-from .run_files import own_checkpoints, run_files
+from .run_files import own_checkpoints, run_files, trackers_folder
 from .run_names import name_run
 from .tasks import as_taken_for, chosen_task, task_named, training_task
+from .token_task import TokenExample
+from .validation import Validation, best_line, validated
 
-# The export is checked on at most this many rows, and on about this many scored tokens.
-PROBES = 16
-PROBE_TOKENS = 1024
 COPIES_IN_FULL_TRAINING = 4  # of each weight: its own values, its gradient and AdamW's two moments
 
 
@@ -43,6 +48,12 @@ def finetune(
     method: str = "lora",
     task: str | None = None,
     *,
+    eval_data: Data | None = None,
+    columns: Columns | None = None,
+    window: int | None = None,
+    adapter_only: bool = False,
+    callback: Callback | None = None,
+    log_with: str | Sequence[str] | None = None,
     question: GivenQuestion | None = None,
     brier: float | None = None,
     kl: float | None = None,
@@ -61,11 +72,19 @@ def finetune(
     `task="decision"` or `task="classification"` puts a new head on a language model. `settings` are the fields of
     `Recipe`, such as `epochs`, `lr`, `batch_size` and `seed`. The export is float32 unless `quant` asks for less.
     Where `model` is an adapter, the export is a whole model, with that adapter merged into its base.
+
+    With `eval_data`, the weights with the least loss on it are exported. `adapter_only` writes the LoRA alone.
+    `callback` gets each line of the log, and stops the run by returning True. `log_with` names accelerate's trackers.
     """
     recipe = parse_recipe(method, settings)
+    needs_validation = recipe.patience or recipe.eval_every
+    require(eval_data is not None or not needs_validation, "patience and eval_every need eval_data (--eval-data)")
+    require(callback is None or callable(callback), f"the callback must be a function, not {callback!r}")
+    trackers = [log_with] if isinstance(log_with, str) else list(log_with or ())
+    folder = trackers_folder(user_path(output)) if trackers else None
     require_extra("train", "fine-tuning", only=recipe.packages)
     device = _training_device(model, device, packed)
-    with accelerated(recipe.mixed_precision, device) as accelerator, torch.random.fork_rng():
+    with accelerated(recipe.mixed_precision, device, trackers, folder) as accelerator, torch.random.fork_rng():
         loaded = as_model(
             model,
             device=accelerator.device,
@@ -80,34 +99,73 @@ def finetune(
         kind = chosen_task(source, task)
         _require_trainable(source, recipe)
         torch.manual_seed(recipe.seed % 2**64)  # A new head and the adapters draw their first values from this.
-        trained, data = kind.starting_point(working_copy(source), data)
-        job = training_task(trained, question=question, brier=brier, kl=kl)
+        trained, data = kind.starting_point(working_copy(source), data, columns)
+        job = training_task(trained, question=question, brier=brier, kl=kl, columns=columns, window=window)
         _require_head(job, recipe)
         recipe = recipe.completed(new_head=trained.task != source.task)
-        path, _ = check_target(output, quant, trained.config, trained.tokenizer)
+        target = checked_target(output, quant, adapter_only, source, trained, recipe)
 
-        examples = job.read(data)
-        trained.metadata |= job.notes(examples)
+        examples = _training_examples(job, data, recipe)
+        record = _record(source, recipe, brier=plain(brier), kl=plain(kl), window=plain(window))
+        trained.metadata |= job.notes(examples) | {"training": json.dumps(record)}
+        to_validate = [] if eval_data is None else job.read(eval_data, "validate")
+        warn_of_trained_rows(job, to_validate, "eval_data: the model is trained on")
         held_out = [] if calibration_data is None else job.held_out(calibration_data)
-        identities = (example.identity for example in examples)
-        files = run_files(path, name_run(trained, identities, recipe, plain(brier), plain(kl)))
+        frozen = frozen_by_user(job, recipe)
+        identities = _identities(examples, to_validate, frozen)
+        files = run_files(target.path, name_run(trained, identities, recipe, plain(brier), plain(kl)))
 
-        trainer = _new_trainer(job, examples, recipe, accelerator)
+        trainer = _new_trainer(job, examples, to_validate, frozen, recipe, accelerator)
         earlier = own_checkpoints(files, trainer)
         if earlier:
             trainer.resume(earlier[0])
-        trainer.run(files.checkpoint, files.log)
+        if folder:
+            with blame(folder):
+                accelerator.init_trackers(files.output.name, _as_scalars(recipe.recorded()))
+        trainer.run(files.checkpoint, files.log, callback)
         trainer.adamw.state.clear()  # This makes room to load the export.
 
-        result = _summary(trainer, path, files.log)
+        result = _summary(trainer, record, target.path, files.log)
         if accelerator.is_main_process:
             if held_out:
-                result["temperatures"] = job.fit_temperatures(held_out)
-            result["export"] = _export(job, examples, path, quant)
+                result.update(job.fit_temperatures(held_out))
+            result["export"] = export(job, examples, target, recipe)
             for checkpoint in (files.checkpoint, *earlier):
                 checkpoint.unlink(missing_ok=True)
         accelerator.wait_for_everyone()
     return result
+
+
+def _training_examples(job: AnyTask, data: Data, recipe: Recipe) -> list[Example]:
+    examples = job.read(data)
+    if recipe.shuffle_options:
+        job.require_options(examples)
+    if recipe.class_weights:
+        examples = job.with_class_weights(examples, recipe.class_weights)
+    if recipe.method == "lora" and isinstance(job.model, LanguageModel):
+        warn_of_untrained_ends(job.model, cast(list[TokenExample], examples))
+    if recipe.targets and recipe.method != "lora":
+        warnings.warn(f"targets is for the method lora, and {recipe.method} does not use it", stacklevel=3)
+    return examples
+
+
+def _record(source: AnyModel, recipe: Recipe, **task_options: object) -> dict[str, object]:
+    """What the result and the export say of the run."""
+    revision = {"base_revision": source.revision} if source.revision else {}
+    settings = recipe.recorded() | {name: value for name, value in task_options.items() if value is not None}
+    return {"base": source.source or source.name, **revision, "seed": recipe.seed, "recipe": settings}
+
+
+def _as_scalars(settings: Mapping[str, object]) -> dict[str, object]:
+    """TensorBoard takes no other settings."""
+    return {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
+
+
+def _identities(examples: Sequence[Example], to_validate: Sequence[Example], frozen: Sequence[str]) -> Iterator[object]:
+    """For the run's name. What a run does not have adds nothing to it."""
+    yield from (example.identity for example in examples)
+    yield from (("validation", example.identity) for example in to_validate)
+    yield from (("frozen", name) for name in frozen)
 
 
 def _task_to_load(model: AnyModel | Source, task: str | None) -> str | None:
@@ -140,60 +198,51 @@ def _require_head(job: AnyTask, recipe: Recipe) -> None:
         require(job.head is not None, f"the method head is for decisions and classifiers; {advice}")
 
 
-def _new_trainer(job: AnyTask, examples: Sequence[Example], recipe: Recipe, accelerator: Accelerator) -> Trainer:
+def _new_trainer(
+    job: AnyTask,
+    examples: Sequence[Example],
+    to_validate: Sequence[Example],
+    frozen: Collection[str],
+    recipe: Recipe,
+    accelerator: Accelerator,
+) -> Trainer:
     if recipe.method == "full":
-        _require_room(job.model)
-    weights = make_trainable(job, recipe)
+        _require_room(job.model, COPIES_IN_FULL_TRAINING + (1 if to_validate else 0))
+    weights = make_trainable(job, recipe, frozen)
     if recipe.method == "head":
-        examples = job.with_states(examples)
-    return Trainer(job, examples, weights, recipe, accelerator)
+        shuffler = random.Random(f"{recipe.seed} orders") if recipe.shuffle_options else None
+        examples = job.with_states(examples, shuffler)
+        to_validate = job.with_states(to_validate)
+    return Trainer(job, examples, weights, recipe, accelerator, Validation(job, to_validate) if to_validate else None)
 
 
-def _require_room(model: AnyModel) -> None:
-    needed = COPIES_IN_FULL_TRAINING * sum(weight.nbytes for weight in model.module.parameters())
+def _require_room(model: AnyModel, copies: int) -> None:
+    needed = copies * sum(weight.nbytes for weight in model.module.parameters() if weight.requires_grad)
     free = free_memory(model.device)
     cause = f"full training needs {human_size(needed)} more memory, and {human_size(free)} are free"
     require(needed <= free, f"{cause}; use the method lora; {OVERRIDE_ADVICE}")
 
 
-def _summary(trainer: Trainer, output: Path, log_file: Path) -> Figures:
-    balance = trainer.epoch_balance_loss(trainer.epochs)
-    return Figures(
+def _summary(trainer: Trainer, record: Mapping[str, object], output: Path, log_file: Path) -> Figures:
+    log = trainer.log
+    last_epoch = log[-1]["epoch"]
+    result = Figures(
         output=str(output),
         task=trainer.task.model.task,
         method=trainer.recipe.method,
         examples=len(trainer.examples),
-        steps=trainer.steps,
+        steps=len(log),
         **trainer.task.asked(),
         resumed_at=trainer.resumed_at,
         first_epoch_loss=trainer.epoch_loss(1),
-        last_epoch_loss=trainer.epoch_loss(trainer.epochs),
-        **({} if balance is None else {"last_epoch_balance_loss": balance}),
-        log_file=str(log_file),
+        last_epoch_loss=trainer.epoch_loss(last_epoch),
     )
-
-
-def _export(job: AnyTask, examples: Sequence[Example], path: Path, quant: str | None) -> Differences:
-    """Writes the merged model, loads it again, and compares it with the trained one on some of the rows."""
-    model = job.model
-    probes = _probes(examples)
-    before = [job.probabilities(example) for example in probes]
-
-    metadata = model.metadata | {"name": path.resolve().name.removesuffix(".gguf")}
-    additions = detach_adapters(model.module)
-    save(model.module, model.tokenizer, metadata, path, quant, additions, model.other_keys)
-
-    exported: AnyModel = load(path, model.device, packed=model.packed, context=chosen_context(model.config))
-    after = map(training_task(exported).probabilities, probes)
-    return differences(job, probes, before, after)
-
-
-def _probes(examples: Sequence[Example]) -> list[Example]:
-    """The shortest examples, since each scored token keeps a probability for the whole vocabulary."""
-    probes = []
-    tokens = 0
-    for example in sorted(examples, key=lambda example: example.weight)[:PROBES]:
-        if tokens < PROBE_TOKENS:
-            probes.append(example)
-            tokens += example.weight
-    return probes
+    if (balance := trainer.epoch_balance_loss(last_epoch)) is not None:
+        result["last_epoch_balance_loss"] = balance
+    if trainer.validation:
+        best = best_line(log)
+        result["best_step"] = best["step"]
+        result.update({f"best_{name}": value for name, value in best.items() if name.startswith("eval_")})
+        result["validation"] = validated(log)
+    result.update(stopped_early=len(log) < trainer.steps, **record, log_file=str(log_file))
+    return result

@@ -13,7 +13,8 @@ from refzoo.ops.errors import RefzooError, require
 
 from ..arguments import require_number
 from ..terminal import inert_line
-from .data_files import LISTED, boolean
+from .data_files import some_of
+from .fields import boolean
 
 SUM_TOLERANCE = 0.011  # Thirds that are written as 0.33 pass.
 
@@ -100,6 +101,5 @@ def distinct_keys(names: Sequence[str], meaning: Callable[[str], Hashable] = spe
         counts[commonest] = spellings[meant].total()
     rare = [name for name, count in counts.items() if count == 1]
     if 0 < len(rare) < len(counts):
-        listed = inert_line(", ".join(rare[:LISTED]))
-        warnings.warn(f"these labels occur once, and become options; check for typos: {listed}", stacklevel=2)
+        warnings.warn(f"these labels occur once, and become options; check for typos: {some_of(rare)}", stacklevel=2)
     return list(counts)

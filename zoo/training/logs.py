@@ -22,6 +22,8 @@ class LogLine(TypedDict):
     lr: float
     grad_norm: float | None  # None where fp16 overflowed
     balance_loss: NotRequired[float]  # of a model with experts, before its coefficient
+    eval_loss: NotRequired[float]  # after the step, where it was validated
+    eval_accuracy: NotRequired[float]
 
 
 def start_log(path: Path, lines: Iterable[LogLine]) -> None:

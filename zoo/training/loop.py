@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.progress import progress
 from refzoo.ops.errors import RefzooError
 
@@ -23,11 +24,14 @@ from .base_task import AnyTask, Batch, Example, Outcome
 from .checkpoints import load_checkpoint, save_checkpoint
 from .logs import LogLine, extend_log, start_log
 from .methods import checkpointing, head_weights
-from .processes import Accelerator
+from .processes import Accelerator, gathered
 from .recipe import Recipe, schedule
+from .validation import Validation, is_out_of_patience
 
 SAVE_SECONDS = 60
 WORK_PER_SAVE = 10  # After a slow save, training goes on for at least this many times as long.
+
+Callback = Callable[[LogLine], object]  # It stops the run by returning True.
 
 
 class StepLosses(NamedTuple):
@@ -67,15 +71,18 @@ class Trainer:
         weights: Mapping[str, nn.Parameter],
         recipe: Recipe,
         accelerator: Accelerator,
+        validation: Validation | None = None,
     ) -> None:
         self.task = task
         self.examples = examples
         self.weights = weights
         self.recipe = recipe
         self.accelerator = accelerator
-        self.epochs = recipe.epochs or 1
+        self.validation = validation
         self.steps_per_epoch = math.ceil(len(examples) / recipe.batch_size)
-        self.steps = self.steps_per_epoch * self.epochs
+        limits = (recipe.epochs and recipe.epochs * self.steps_per_epoch, recipe.max_steps)
+        self.steps = min(filter(None, limits))
+        self.mean_importance = _total_importance(examples) / _total_weight(examples)
         self.log: list[LogLine] = []
         self.resumed_at = 0
         self.adamw = _adamw(task, weights, recipe)
@@ -87,7 +94,7 @@ class Trainer:
 
     def starts_like(self, checkpoint: Path) -> bool:
         """Whether the first step gives the loss that the run in `checkpoint` logged for it."""
-        log = load_checkpoint(checkpoint, {}, self.adamw).get("log", list)
+        log = load_checkpoint(checkpoint, {}, self.adamw).progress.get("log", list)
         self.objective.train()
         loss = self._accumulate_gradients(0).own
         self.adamw.zero_grad()
@@ -95,19 +102,21 @@ class Trainer:
         return bool(log) and math.isclose(loss, log[0]["loss"], rel_tol=rounding)
 
     def resume(self, checkpoint: Path) -> None:
-        saved = load_checkpoint(checkpoint, self.weights, self.adamw)
+        saved, best = load_checkpoint(checkpoint, self.weights, self.adamw)
+        if self.validation:
+            self.validation.best_weights = best
         self.log = saved.get("log", list)
         self.resumed_at = len(self.log)
         if self.accelerator.scaler and "scaler" in saved:
             self.accelerator.scaler.load_state_dict(saved.get("scaler", dict))
 
-    def run(self, checkpoint: Path, log_file: Path) -> None:
-        """Takes the steps that are left."""
+    def run(self, checkpoint: Path, log_file: Path, callback: Callback | None = None) -> None:
+        """Takes the steps that are left. With a validation, it ends with the best weights in the model."""
         is_main = self.accelerator.is_main_process
         if is_main:
             start_log(log_file, self.log)
         self._next_save = time.monotonic() + SAVE_SECONDS
-        left = range(self.resumed_at, self.steps)
+        left = range(self.resumed_at, 0 if is_out_of_patience(self.log, self.recipe.patience) else self.steps)
         hidden = {} if is_main else {"disable": True}  # disable=False would override TQDM_DISABLE.
         bar = progress("Training", "steps", left, total=self.steps, initial=self.resumed_at, **hidden)
         recomputing = checkpointing(self.task.model.module) if self.recipe.gradient_checkpointing else nullcontext()
@@ -116,13 +125,40 @@ class Trainer:
             for step in bar:
                 line = self._take_step(step, checkpoint)
                 self.log.append(line)
+                stops = self._review(line, callback)
                 if is_main:
                     extend_log(log_file, line)
+                    figures = {name: value for name, value in line.items() if name != "step" and value is not None}
+                    self.accelerator.log(figures, step=line["step"])
                 bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
+                if stops:
+                    break
         self.objective.eval()
         # With this checkpoint, an export that fails loses no step.
         if is_main and all(weight.isfinite().all() for weight in self.weights.values()):
             self._save(checkpoint)
+        if self.validation:
+            for name, weight in self.weights.items():
+                weight.data.copy_(self.validation.best_weights.pop(name))
+
+    def _review(self, line: LogLine, callback: Callback | None) -> bool:
+        """Validates the step if that is due, and shows it to the callback. Gives whether the run stops here."""
+        every = self.recipe.eval_every or self.steps_per_epoch
+        is_due = line["step"] % every == 0 or line["step"] == self.steps
+        if is_due:
+            self._validate()
+        is_stopped = False
+        if callback:
+            is_stopped = any(gathered(self.accelerator.is_main_process and plain(callback(line.copy())) is True))
+        if is_stopped and not is_due:
+            self._validate()
+        return is_stopped or is_out_of_patience(self.log, self.recipe.patience)
+
+    def _validate(self) -> None:
+        if self.validation:
+            self.objective.eval()
+            self.validation.record(self.log, self.weights)
+            self.objective.train()
 
     def epoch_loss(self, epoch: int) -> float:
         return fmean(line["loss"] for line in self.log if line["epoch"] == epoch)
@@ -170,7 +206,9 @@ class Trainer:
         started = time.monotonic()
         scaler = self.accelerator.scaler
         so_far = {"log": self.log, "scaler": scaler.state_dict() if scaler else None}
-        save_checkpoint(checkpoint, self.weights, self.adamw, so_far)
+        save_checkpoint(
+            checkpoint, self.weights, self.adamw, so_far, self.validation.best_weights if self.validation else {}
+        )
         finished = time.monotonic()
         self._next_save = finished + max(SAVE_SECONDS, WORK_PER_SAVE * (finished - started))
 
@@ -188,7 +226,8 @@ class Trainer:
             # The processes exchange their gradients once, after the last part.
             with nullcontext() if is_last else accelerator.no_sync(self.objective):
                 own_loss, routing = self.objective(self.task.batch(part or rows[:1]))
-                share = own_loss * (_total_weight(part) / _total_weight(rows))
+                # The mean is that of all the data. A step's own would undo the weights where the step has one row.
+                share = own_loss * (_total_importance(part) / (self.mean_importance * _total_weight(rows)))
                 own_terms.append(share.detach())
                 if routing is not None:
                     balance = routing.balance_loss(all_choices) * (1 if part else 0)
@@ -234,6 +273,9 @@ class Trainer:
             self._epoch_order = shuffler.sample(self.examples, len(self.examples))
         start = number * self.recipe.batch_size
         rows = self._epoch_order[start : start + self.recipe.batch_size]
+        if self.recipe.shuffle_options:
+            shuffler = random.Random(f"{self.recipe.seed} {step} options")
+            rows = [self.task.shuffled(row, shuffler) for row in rows]
         return sorted(rows, key=lambda row: row.size)
 
     def _own_parts(self, rows: Sequence[Example]) -> list[list[Example]]:
@@ -259,3 +301,7 @@ def _zero_from(weights: Sequence[nn.Parameter]) -> Tensor:
 
 def _total_weight(examples: Sequence[Example]) -> int:
     return sum(example.weight for example in examples)
+
+
+def _total_importance(examples: Sequence[Example]) -> float:
+    return math.fsum(example.weight * example.importance for example in examples)

@@ -3,24 +3,25 @@
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Protocol, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from refzoo.loaders.adapter import Factors
 from refzoo.loaders.edits import classes_in, foreign_code, is_exactly
 from refzoo.loaders.weights import skeleton
 from refzoo.loaders.wrappers import unwrapped_tree
 from refzoo.models import ModelModule
 from refzoo.models.parts import blocks_of
-from refzoo.ops.errors import RefzooError
+from refzoo.ops.errors import RefzooError, require
 
 from ..fast.packed import Packed
-from ..hooks import Patterns, overriding, select
+from ..hooks import Patterns, flattened, overriding, select
 from ..model import AnyModel
 from .base_task import AnyTask
 from .recipe import Recipe
@@ -32,8 +33,11 @@ LAYERS_LISTED = 5
 class AdaptedLayer(Protocol):
     """What merging needs of peft's `LoraLayer`."""
 
+    lora_A: Mapping[str, nn.Linear]
+    lora_B: Mapping[str, nn.Linear]
+    scaling: Mapping[str, float]
+
     def get_base_layer(self) -> nn.Module: ...
-    def get_delta_weight(self, adapter: str) -> Tensor: ...
 
 
 def working_copy(model: AnyModel) -> AnyModel:
@@ -48,7 +52,7 @@ def working_copy(model: AnyModel) -> AnyModel:
     # `deepcopy` takes whatever it finds here for a copy that it has already made.
     shared = {id(buffer): buffer for buffer in module.buffers()}
     for weight in module.parameters():
-        shared[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
+        shared[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
     twin = copy.copy(model)
     twin.module = copy.deepcopy(module, shared)
     twin.metadata = dict(model.metadata)
@@ -59,30 +63,58 @@ def head_weights(task: AnyTask) -> set[nn.Parameter]:
     return set() if task.head is None else set(task.head.parameters())
 
 
-def make_trainable(task: AnyTask, recipe: Recipe) -> dict[str, nn.Parameter]:
+def frozen_by_user(task: AnyTask, recipe: Recipe) -> list[str]:
+    """The weights that the method would change, and that `requires_grad_(False)` keeps as they are.
+
+    To freeze a whole model, or all its blocks, is the usual start for LoRA or a head. There it keeps nothing out.
+    """
+    module = task.model.module
+    blocks = blocks_of(module).values()
+    in_reach = set(module.parameters()) if recipe.method == "full" else set()
+    if not _is_frozen(module):
+        in_reach |= head_weights(task)
+    if recipe.method == "lora" and not all(map(_is_frozen, blocks)):
+        in_reach |= {weight for block in blocks for weight in block.parameters()}
+    return [name for name, weight in module.named_parameters() if weight in in_reach and not weight.requires_grad]
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in module.parameters())
+
+
+def make_trainable(task: AnyTask, recipe: Recipe, frozen: Collection[str]) -> dict[str, nn.Parameter]:
     """Gives the parameters to train, by name."""
     module = task.model.module
-    in_full = head_weights(task)
-    if recipe.method == "full":
-        frozen = {weight for path in task.frozen for weight in module.get_submodule(path).parameters()}
-        in_full |= set(module.parameters()) - frozen
+    kept = {module.get_parameter(name) for name in frozen}
+    kept |= {weight for path in task.frozen for weight in module.get_submodule(path).parameters()}
+    in_full = set(module.parameters()) if recipe.method == "full" else head_weights(task)
+    module.requires_grad_(False)
     if recipe.method == "lora":
-        _attach_adapters(module, recipe)
-    for weight in in_full:
+        paths = _lora_targets(module, recipe.targets)
+        free = [path for path in paths if not kept.issuperset(module.get_submodule(path).parameters())]
+        require(free, "every layer that LoRA would reach is frozen; thaw some with requires_grad_(True)")
+        _attach_adapters(module, free, recipe)
+    for weight in in_full - kept:
         weight.data = weight.data.clone()  # Until now the caller's model has shared these values.
         weight.requires_grad_()
-    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    require(
+        weights, f"every weight that the method {recipe.method} trains is frozen; thaw some with requires_grad_(True)"
+    )
+    return weights
 
 
-def _attach_adapters(module: ModelModule, recipe: Recipe) -> None:
+def _attach_adapters(module: ModelModule, paths: Sequence[str], recipe: Recipe) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    paths = _lora_targets(module, recipe.targets)
     bases = [module.get_submodule(path) for path in paths]
     # peft is given the layers alone. In the model it would match each path with every other, which is slow for
     # thousands of experts, and would take those for the stacked tensors that transformers has.
     layers = nn.ModuleList(_stand_in(base) if isinstance(base, Packed) else base for base in bases)
-    inject_adapter_in_model(LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules=r"\d+"), layers)
+    settings = LoraConfig(
+        r=recipe.rank, lora_alpha=recipe.lora_alpha, lora_dropout=recipe.dropout, target_modules=r"\d+"
+    )
+    inject_adapter_in_model(settings, layers)
     for path, layer, base in zip(paths, layers, bases, strict=True):
         if isinstance(base, Packed):
             layer.base_layer = base
@@ -109,32 +141,35 @@ def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:
         listed = "; ".join(passed_over[:LAYERS_LISTED])
         warnings.warn(f"LoRA reaches only plain linear layers, and {listed}", stacklevel=2)
     linear = [path for path, part in inside.items() if is_exactly(part, nn.Linear)]
-    return select(linear, targets or "**")
+    return select(linear, [_as_pattern(target, linear) for target in flattened([targets or "**"])])
+
+
+def _as_pattern(target: str, paths: Sequence[str]) -> str:
+    """peft's names work too: the end of a path, such as q_proj, and all-linear."""
+    if target == "all-linear":
+        return "**"
+    return f"**.{target}" if any(path.endswith(f".{target}") for path in paths) else target
 
 
 def _has_matrix(module: nn.Module) -> bool:
     return isinstance(module, Packed) or any(weight.ndim > 1 for weight in module.parameters(recurse=False))
 
 
-def detach_adapters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
-    """Takes the LoRA layers out. Gives, for each weight that had one, a function for what it adds."""
+def detach_adapters(module: nn.Module) -> dict[str, Factors]:
+    """Takes the LoRA layers out. Gives their factors, by their paths."""
     if "peft" not in sys.modules:
         return {}  # Without peft there is no adapter, and importing it would take seconds.
     from peft.tuners.lora import LoraLayer
 
-    additions: dict[str, Callable[[], Tensor]] = {}
+    found = {}
     # A block that stands at two paths is written twice, and both copies need the adapter.
     for path, part in list(module.named_modules(remove_duplicate=False)):
         if isinstance(part, LoraLayer):
             layer = cast(AdaptedLayer, part)
             module.set_submodule(path, layer.get_base_layer())
-            additions[f"{path}.weight"] = partial(_addition, layer)
-    return additions
-
-
-@torch.no_grad()
-def _addition(layer: AdaptedLayer) -> Tensor:
-    return layer.get_delta_weight(ADAPTER)
+            up, down = (factor[ADAPTER].weight.detach() for factor in (layer.lora_B, layer.lora_A))
+            found[path] = Factors(up, down, layer.scaling[ADAPTER])
+    return found
 
 
 @contextmanager

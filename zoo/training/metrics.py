@@ -1,14 +1,14 @@
-"""The figures that `evaluate` reports. docs/fine-tuning.md states each formula."""
+"""The figures that `evaluate` reports. docs/evaluation.md states each formula."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
+import numpy as np
 from torch import Tensor
 
-from refzoo.ops.errors import require
+from .intervals import Interval, bootstrap_interval, ratio_interval, share_interval
 
 BINS = 10
 
@@ -18,6 +18,8 @@ class Judged(NamedTuple):
     target: Tensor
     log_p: Tensor
     reordered_log_p: Tensor | None = None  # with the options in reverse order in the prompt, and put back here
+    place: str = ""
+    type: str = ""  # a decision's
 
     @property
     def answer(self) -> str:
@@ -39,8 +41,45 @@ class Judged(NamedTuple):
         return float(self.log_p.max().exp())
 
     @property
+    def log_loss(self) -> float:
+        return float(-self.target @ self.log_p)
+
+    @property
+    def brier(self) -> float:
+        return float((self.log_p.exp() - self.target).square().sum())
+
+    @property
+    def prediction(self) -> "Prediction":
+        shares = dict(zip(self.keys, self.log_p.exp().tolist(), strict=True))
+        return Prediction(
+            place=self.place, label=self.label, answer=self.answer, right=self.is_right, probabilities=shares
+        )
+
+    @property
     def flips(self) -> bool:
         return self.reordered_log_p is not None and bool(self.log_p.argmax() != self.reordered_log_p.argmax())
+
+
+class Prediction(TypedDict):
+    place: str
+    label: str
+    answer: str
+    right: bool
+    probabilities: dict[str, float]
+
+
+class ClassMetrics(TypedDict):
+    precision: float
+    recall: float
+    f1: float
+    support: int  # the questions with this label
+
+
+class Details(TypedDict):
+    intervals: dict[str, Interval]
+    per_class: dict[str, ClassMetrics]
+    confusion: dict[str, dict[str, int]]  # For each label, how often each answer was given.
+    predictions: list[Prediction]
 
 
 class Bin(TypedDict):
@@ -75,19 +114,64 @@ def label_metrics(questions: Sequence[Judged]) -> LabelMetrics:
     return {
         "questions": len(questions),
         "accuracy": fmean(question.is_right for question in questions),
-        "macro_f1": _macro_f1(questions),
-        "log_loss": fmean(float(-question.target @ question.log_p) for question in questions),
-        "brier": fmean(float((question.log_p.exp() - question.target).square().sum()) for question in questions),
+        "macro_f1": fmean(figures["f1"] for figures in _per_class(questions).values()),
+        "log_loss": fmean(question.log_loss for question in questions),
+        "brier": fmean(question.brier for question in questions),
         "calibration_error": miscalibration / len(questions),
         "reliability": reliability,
     }
 
 
-def _macro_f1(questions: Sequence[Judged]) -> float:
+def details(questions: Sequence[Judged]) -> Details:
+    per_class = _per_class(questions)
+    pairs = Counter((question.label, question.answer) for question in questions)
+    return {
+        "intervals": _intervals(questions, list(per_class)),
+        "per_class": per_class,
+        "confusion": {label: {answer: pairs[label, answer] for answer in per_class} for label in per_class},
+        "predictions": [question.prediction for question in questions],
+    }
+
+
+def _per_class(questions: Sequence[Judged]) -> dict[str, ClassMetrics]:
+    """For each key that occurs as a label or an answer, in the options' order. A share of nothing counts as 0."""
     hits = Counter(question.label for question in questions if question.is_right)
-    mentions = Counter(question.label for question in questions)
-    mentions.update(question.answer for question in questions)
-    return fmean(2 * hits[key] / count for key, count in mentions.items())
+    labels = Counter(question.label for question in questions)
+    answers = Counter(question.answer for question in questions)
+    keys = dict.fromkeys(key for question in questions for key in question.keys)
+    return {
+        key: ClassMetrics(
+            precision=hits[key] / max(answers[key], 1),
+            recall=hits[key] / max(labels[key], 1),
+            f1=2 * hits[key] / (labels[key] + answers[key]),
+            support=labels[key],
+        )
+        for key in keys
+        if key in labels or key in answers
+    }
+
+
+def _intervals(questions: Sequence[Judged], classes: Sequence[str]) -> dict[str, Interval]:
+    numbers = {key: number for number, key in enumerate(classes)}
+    labels = np.array([numbers[question.label] for question in questions])
+    answers = np.array([numbers[question.answer] for question in questions])
+
+    def macro_f1(rows: np.ndarray) -> float:
+        label, answer = labels[rows], answers[rows]
+        hits = np.bincount(label[label == answer], minlength=len(classes))
+        mentions = np.bincount(np.concatenate((label, answer)), minlength=len(classes))
+        return float(np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]))
+
+    count = len(questions)
+    found = {
+        "accuracy": share_interval(int((labels == answers).sum()), count),
+        "macro_f1": bootstrap_interval(macro_f1, count),
+        "log_loss": ratio_interval([question.log_loss for question in questions]),
+        "brier": ratio_interval([question.brier for question in questions]),
+    }
+    if questions[0].reordered_log_p is not None:
+        found["order_flip_rate"] = share_interval(sum(question.flips for question in questions), count)
+    return {name: interval for name, interval in found.items() if interval}
 
 
 def _reliability(questions: Sequence[Judged]) -> list[Bin]:
@@ -104,25 +188,3 @@ def _reliability(questions: Sequence[Judged]) -> list[Bin]:
         for group in groups
         if group
     ]
-
-
-def normalised(text: str) -> str:
-    """In lower case, with apostrophes dropped and other punctuation as a space."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    folded = folded.replace("'", "").replace("’", "")
-    spaced = "".join(" " if unicodedata.category(char).startswith("P") else char for char in folded)
-    return " ".join(spaced.split())
-
-
-def error_rates(references: list[str], transcripts: list[str]) -> dict[str, float]:
-    import jiwer
-
-    plain_references = [normalised(text) for text in references]
-    plain_transcripts = [normalised(text) for text in transcripts]
-    require(any(plain_references), "the references have no words, so there is no error rate")
-    return {
-        "wer": jiwer.wer(plain_references, plain_transcripts),
-        "cer": jiwer.cer(plain_references, plain_transcripts),
-        "exact_wer": jiwer.wer(references, transcripts),
-        "exact_cer": jiwer.cer(references, transcripts),
-    }

@@ -1,13 +1,16 @@
 """The settings of a training run."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, TypedDict, cast
 
+from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import require
 
 from ..arguments import require_count, require_number
-from ..hooks import Patterns
+from ..hooks import Patterns, flattened
+from .base_task import ClassWeights
 
 
 class MethodDefaults(NamedTuple):
@@ -56,6 +59,13 @@ class TrainingSettings(TypedDict, total=False):
     accumulation: int
     gradient_checkpointing: bool
     save_every: int | None
+    max_steps: int | None
+    eval_every: int | None
+    patience: int | None
+    shuffle_options: bool
+    alpha: float | None
+    dropout: float
+    class_weights: ClassWeights | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,13 @@ class Recipe:
     accumulation: int = 1  # the least number of parts that a process runs its rows in; long rows make more
     gradient_checkpointing: bool = False
     save_every: int | None = None  # steps; by default after each epoch, and about once a minute
+    max_steps: int | None = None  # Without `epochs`, the run takes this many.
+    eval_every: int | None = None  # steps between validations; by default an epoch's
+    patience: int | None = None  # The run stops after this many validations with no new best.
+    shuffle_options: bool = False  # Each step lists a choice's options in a new order.
+    alpha: float | None = None  # of LoRA; by default twice the rank
+    dropout: float = 0.0  # of LoRA
+    class_weights: ClassWeights | None = None
 
     def __post_init__(self) -> None:
         require(self.method in DEFAULTS, f"the method must be head, lora or full, not {self.method!r}")
@@ -81,6 +98,12 @@ class Recipe:
         for name, value in list(vars(self).items()):
             if value is not None:
                 object.__setattr__(self, name, _checked(name, value))
+        has_lora_settings = self.alpha is not None or self.dropout
+        require(self.method == "lora" or not has_lora_settings, "alpha and dropout are for the method lora")
+
+    @property
+    def lora_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
 
     @property
     def packages(self) -> list[str]:
@@ -97,7 +120,8 @@ class Recipe:
         else:
             lr = self.lr or defaults.lr
             head_lr = self.head_lr or max(lr, usual_head_lr)
-        return replace(self, epochs=self.epochs or defaults.epochs, lr=lr, head_lr=head_lr)
+        epochs = self.epochs or (None if self.max_steps else defaults.epochs)
+        return replace(self, epochs=epochs, lr=lr, head_lr=head_lr)
 
     def result_settings(self) -> dict[str, object]:
         """Those that decide the trained weights. The others may change when a run resumes.
@@ -112,6 +136,13 @@ class Recipe:
                 settings[field.name] = values[field.name]
         return settings
 
+    def recorded(self) -> dict[str, object]:
+        """As JSON. Given to `finetune` as keywords, they repeat the run."""
+        settings = {name: value for name, value in vars(self).items() if name not in NEVER_HASHED}
+        settings["targets"] = flattened([self.targets]) if self.targets else None
+        settings["alpha"] = self.lora_alpha if self.method == "lora" else None
+        return settings
+
 
 def parse_recipe(method: str, settings: TrainingSettings) -> Recipe:
     """A setting that is None keeps its default."""
@@ -124,14 +155,25 @@ def parse_recipe(method: str, settings: TrainingSettings) -> Recipe:
 
 def _checked(name: str, value: object) -> object:
     """A setting that is a number comes back as Python's own."""
-    if name in ("epochs", "batch_size", "rank", "accumulation", "save_every"):
+    if name in ("epochs", "batch_size", "rank", "accumulation", "save_every", "max_steps", "eval_every", "patience"):
         return require_count(name, value)
     if name == "seed":
         return require_count(name, value, least=0)
-    if name in ("lr", "head_lr", "max_grad_norm"):
+    if name in ("lr", "head_lr", "max_grad_norm", "alpha"):
         return require_number(name, value, most=LARGEST_RATE)
     if name == "weight_decay":
         return require_number(name, value, allow_zero=True, most=LARGEST_RATE)
+    if name == "dropout":
+        require(require_number(name, value, allow_zero=True) < 1, f"dropout must be under 1, not {value!r}")
+        return plain(value)
+    if name == "shuffle_options":
+        require(plain(value) in (False, True), f"shuffle_options must be True or False, not {value!r}")
+        return bool(value)
+    if name == "class_weights" and isinstance(value, Mapping):
+        return {str(plain(label)): plain(weight) for label, weight in value.items()}
+    if name == "class_weights":
+        is_balanced = isinstance(value, str) and value == "balanced"
+        require(is_balanced, f"class_weights must be 'balanced' or map labels to weights, not {value!r}")
     return value
 
 

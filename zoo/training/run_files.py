@@ -36,6 +36,11 @@ def run_files(output: Path, name: RunName) -> RunFiles:
     )
 
 
+def trackers_folder(output: Path) -> Path:
+    """Runs with neighbouring outputs share it, so that TensorBoard shows a sweep together."""
+    return output.resolve().parent / "runs"
+
+
 def own_checkpoints(files: RunFiles, trainer: Trainer) -> list[Path]:
     """Those that this run has written before, the latest first. A warning names any other of the same output."""
     own = [files.checkpoint] if files.checkpoint.exists() else []

@@ -37,6 +37,7 @@ class RunName(NamedTuple):
 
 
 def name_run(model: AnyModel, identities: Iterable[object], recipe: Recipe, *loss_weights: object) -> RunName:
+    """`identities` are those of the examples, and of whatever else this run has that most have not."""
     described = f"({recipe.result_settings()!r}, {_described(model.config)}, {loss_weights!r})"
     digest = hashlib.sha256(described.encode())
     for weight in model.module.parameters():

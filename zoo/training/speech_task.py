@@ -1,60 +1,76 @@
 """Training and measuring a speech model."""
 
-import os
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from torch import nn
 
 from refzoo.loaders.extras import require_extra
+from refzoo.loaders.progress import progress
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import CohereAsr
 from refzoo.models.conformer import SUBSAMPLING
-from refzoo.ops.errors import RefzooError, require
+from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP
 from refzoo.ops.norms import FrozenBatchNorm
 
-from ..speech.audio import Audio, chunks, read_audio
+from ..batching import groups
+from ..speech.audio import Audio, read_audio
 from ..speech.transcribing import SpeechModel, pad_clips
-from ..speech.transcript import Transcript
 from .base_task import Batch, Purpose
-from .data_files import Data, boolean, read_rows
-from .losses import IGNORED
-from .metrics import error_rates
-from .token_task import TokenExample, TokenTask
+from .clips import Clip, Spool, read_clip
+from .data_files import Data, Rows, what_it_has
+from .error_rates import Edits, edits_of, error_rates, rate_intervals
+from .fields import Fields
+from .token_task import TokenExample, Tokens, TokenTask
 
 SAMPLES_PER_STATE = SUBSAMPLING * HOP
+CLIPS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class SpeechExample(TokenExample):
-    audio: Audio  # It is read again for each batch, so that a data set need not fit in memory.
-    samples: int
-    checksum: int
+    clip: Clip
     text: str
     language: str
     punctuation: bool
 
     @property
-    def size(self) -> int:
-        return len(self.ids) + self.samples // SAMPLES_PER_STATE
+    def audio(self) -> Audio:
+        return self.clip.audio
 
     @property
-    def identity(self) -> object:
-        return self.ids, self.checksum
+    def size(self) -> int:
+        return len(self.tokens.ids) + self.clip.samples // SAMPLES_PER_STATE
+
+    @property
+    def _content(self) -> object:
+        return self.ids, self.clip.checksum
 
 
-class ClipFacts(NamedTuple):
-    chunks: int
-    samples: int
-    checksum: int
+class Heard(NamedTuple):
+    place: str
+    reference: str
+    hypothesis: str
+    edits: dict[str, Edits]
+    flagged_chunks: int
+
+    @property
+    def prediction(self) -> dict[str, object]:
+        rates = {rate: self.edits[rate].made / max(self.edits[rate].out_of, 1) for rate in ("wer", "cer")}
+        return {"place": self.place, "reference": self.reference, "hypothesis": self.hypothesis, **rates}
 
 
-class SpeechTask(TokenTask[SpeechModel, SpeechExample]):
+class SpeechTask(TokenTask[SpeechModel, SpeechExample, Heard]):
+    shapes = (("audio", "text"),)
+
+    def __init__(self, model: SpeechModel) -> None:
+        super().__init__(model)
+        self._folder = Path()
+        self._spool = Spool()
+
     @property
     def frozen(self) -> tuple[str, ...]:
         """The batch norms go with their stored statistics, and the decoder's positions are a table of sinusoids."""
@@ -63,37 +79,22 @@ class SpeechTask(TokenTask[SpeechModel, SpeechExample]):
         parts = module.named_modules()
         return tuple(path for path, part in parts if isinstance(part, FrozenBatchNorm) or part is positions)
 
-    def read(self, data: Data, purpose: Purpose = "train") -> list[SpeechExample]:
-        rows = read_rows(data, ("audio", "text"))
-        return rows.parse(lambda row, place: [self._example(row, place, rows.folder, purpose)])
+    def rows(self, data: Data, purpose: Purpose) -> Rows:
+        rows = super().rows(data, purpose)
+        self._folder = rows.folder
+        return rows
 
-    def _example(self, row: Mapping[str, Any], place: str, folder: Path, purpose: Purpose) -> SpeechExample:
-        require(row.get("audio") is not None and isinstance(row.get("text"), str), "a row needs audio and text")
-        punctuation = boolean(row.get("punctuation", True))
-        if punctuation is None:
-            raise RefzooError(f"punctuation must be true or false, not {row['punctuation']!r}")
+    def examples(self, row: Fields, place: str, purpose: Purpose) -> list[SpeechExample]:
+        has_both = "audio" in row and isinstance(row.get("text"), str)
+        require(has_both, f"a row needs audio and text; {what_it_has(row)}")
+        punctuation = row.yes_or_no("punctuation", True)
         language = self.model.language_code(row.get("language", "en"))
-
-        audio = row["audio"]
-        if isinstance(audio, str | os.PathLike):
-            audio = folder / os.path.expanduser(audio)
-        clip = _read_through(audio)
+        clip = read_clip(row, self._folder, self._spool)
         if purpose != "evaluate":
             require(clip.chunks == 1, "the clip is over 35 s; cut it, with its text, into shorter ones")
-
         prompt = self.model.prompt_ids(language, punctuation)
         reply = self._reply(row["text"].strip(), len(prompt), purpose)
-        return SpeechExample(
-            place=place,
-            ids=prompt + reply,
-            labels=[IGNORED] * len(prompt) + reply,
-            audio=audio,
-            samples=clip.samples,
-            checksum=clip.checksum,
-            text=row["text"],
-            language=language,
-            punctuation=punctuation,
-        )
+        return [SpeechExample(place, Tokens.of(prompt, reply), clip, row["text"], language, punctuation)]
 
     def _reply(self, text: str, prompt_length: int, purpose: Purpose) -> list[int]:
         """Evaluation compares words, so there a text may be longer than the decoder's context."""
@@ -116,25 +117,34 @@ class SpeechTask(TokenTask[SpeechModel, SpeechExample]):
         listener = cast(CohereAsr, unwrapped(module))
         return {"memory": listener.encode(batch["samples"], batch["lengths"])}
 
-    def measure(self, examples: Sequence[SpeechExample]) -> Mapping[str, float]:
+    def judge(self, examples: Sequence[SpeechExample]) -> list[Heard]:
         require_extra("train", "a word error rate", only=["jiwer"])
-        ordered = sorted(examples, key=_prompt_options)
-        transcripts: list[Transcript] = []
-        for (language, punctuation), group in groupby(ordered, _prompt_options):
-            transcripts += self.model.transcribe([example.audio for example in group], language, punctuation)
-        rates = error_rates([example.text for example in ordered], [transcript.text for transcript in transcripts])
-        flagged = sum(bool(chunk.warning) for transcript in transcripts for chunk in transcript.chunks)
-        return rates | {"clips": len(examples), "flagged_chunks": flagged}
 
+        def fits(group: list[int]) -> bool:
+            first, last = examples[group[0]], examples[group[-1]]
+            return len(group) <= CLIPS_AT_ONCE and _prompt_options(first) == _prompt_options(last)
 
-def _read_through(audio: Audio) -> ClipFacts:
-    """Reads the whole clip, so that a damaged one is found before training starts."""
-    lengths = []
-    checksum = 0
-    for _, samples in chunks(audio):
-        lengths.append(len(samples))
-        checksum += zlib.crc32(samples.tobytes())
-    return ClipFacts(len(lengths), sum(lengths), checksum)
+        heard = {}
+        order = sorted(range(len(examples)), key=lambda index: _prompt_options(examples[index]))
+        for group in groups(progress("Evaluating", "clips", order), fits):
+            clips = [examples[index].audio for index in group]
+            transcripts = self.model.transcribe(clips, *_prompt_options(examples[group[0]]))
+            for index, transcript in zip(group, transcripts, strict=True):
+                example = examples[index]
+                edits = edits_of(example.text, transcript.text)
+                flagged = sum(bool(chunk.warning) for chunk in transcript.chunks)
+                heard[index] = Heard(example.place, example.text, transcript.text, edits, flagged)
+        return [heard[index] for index in range(len(examples))]
+
+    def summarise(self, judged: Sequence[Heard]) -> Mapping[str, object]:
+        edits = [clip.edits for clip in judged]
+        return {
+            **error_rates(edits),
+            "clips": len(judged),
+            "flagged_chunks": sum(clip.flagged_chunks for clip in judged),
+            "intervals": rate_intervals(edits),
+            "predictions": [clip.prediction for clip in judged],
+        }
 
 
 def _prompt_options(example: SpeechExample) -> tuple[str, bool]:

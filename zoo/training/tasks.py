@@ -14,6 +14,7 @@ from .base_task import AnyTask
 from .classifier_task import ClassifierTask
 from .decision_rows import GivenQuestion
 from .decision_task import DecisionTask
+from .fields import Columns
 from .speech_task import SpeechTask
 from .text_task import TextTask
 
@@ -35,14 +36,16 @@ class TaskOptions(TypedDict, total=False):
     question: GivenQuestion | None
     brier: float | None
     kl: float | None
+    columns: Columns | None
+    window: int | None
 
 
 @overload
-def training_task(model: LanguageModel) -> TextTask: ...
+def training_task(model: LanguageModel, **options: Unpack[TaskOptions]) -> TextTask: ...
 @overload
-def training_task(model: ClassifierModel) -> ClassifierTask: ...
+def training_task(model: ClassifierModel, **options: Unpack[TaskOptions]) -> ClassifierTask: ...
 @overload
-def training_task(model: SpeechModel) -> SpeechTask: ...
+def training_task(model: SpeechModel, **options: Unpack[TaskOptions]) -> SpeechTask: ...
 @overload
 def training_task(model: DecisionModel, **options: Unpack[TaskOptions]) -> DecisionTask: ...
 @overload
@@ -50,8 +53,8 @@ def training_task(model: AnyModel, **options: Unpack[TaskOptions]) -> AnyTask: .
 def training_task(model: AnyModel, **options: object) -> object:
     """The data reader, batch builder and loss for a model, to use in a loop of one's own.
 
-    A decision model takes the options `question`, `brier` and `kl`. An embedder or a reranker is taken as the
-    language model in its folder.
+    Each takes `columns`. A decision model also takes `question`, `brier` and `kl`, and a language model `window`.
+    An embedder or a reranker is taken as the language model in its folder.
     """
     model = as_taken_for(model, None)
     kind = TASKS[model.task]
@@ -59,10 +62,14 @@ def training_task(model: AnyModel, **options: object) -> object:
     known = TaskOptions.__annotations__
     unknown = [name for name in given if name not in known]
     require(not unknown, f"unknown option {', '.join(unknown)}; there are {', '.join(known)}")
+    columns = cast(Columns | None, given.pop("columns", None))
+    require("window" not in given or "window" in kind.options, "window is for a language model's texts; leave it out")
     misplaced = [name for name in given if name not in kind.options]
     advice = "add --task decision" if model.task in DecisionTask.converts else "leave it out"
     require(not misplaced, f"{' and '.join(misplaced)} is for decisions; {advice}")
-    return kind(model, **given)
+    task = kind(model, **given)
+    task.columns = columns
+    return task
 
 
 def task_named(task: str) -> str:

@@ -8,7 +8,8 @@ import torch
 
 import refzoo
 from refzoo import RefzooError
-from refzoo.training.metrics import Judged, decision_metrics, error_rates
+from refzoo.training.error_rates import edits_of, error_rates
+from refzoo.training.metrics import Judged, decision_metrics
 from refzoo.training.temperatures import least_log_loss
 from training_data import ANGRY, DECISIONS, TEAM, URGENT, write_lines
 
@@ -178,8 +179,8 @@ def test_a_tie_in_a_soft_label_makes_both_options_right():
 
 
 def test_punctuation_separates_words():
-    assert error_rates(["A well-known one/two, isn't it?"], ["a well known one two isnt it"])["wer"] == 0
-    assert error_rates(["3.5"], ["35"])["wer"] == 1
+    assert error_rates([edits_of("A well-known one/two, isn't it?", "a well known one two isnt it")])["wer"] == 0
+    assert error_rates([edits_of("3.5", "35")])["wer"] == 1
 
 
 def test_chat_roles_are_checked(tiny):

@@ -1,0 +1,117 @@
+"""A chat from each shape of row that holds one: messages, ShareGPT, Alpaca, or a prompt and its completion."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from refzoo.loaders.plain_numbers import plain
+from refzoo.loaders.tokenizers.messages import CHAT_ROLES, REASONING_FIELDS, Message
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.ops.errors import RefzooError, require
+
+from .fields import Fields
+
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+OWN_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    first_scored: int = 1  # No reply before the message of this index is scored.
+
+
+def typed_text(row: Fields, name: str) -> str:
+    """A typed table makes a number of the answer 4."""
+    value = plain(row.get(name))
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str) or not value:
+        raise RefzooError(f"{name} must be a string that is not empty")
+    return value
+
+
+def listed_chat(row: Fields) -> Chat:
+    return Chat(_with_system(row, _messages(row.json("messages"), "messages")))
+
+
+def completed_chat(row: Fields) -> Chat:
+    prompt = row.json("prompt")
+    given = [_said("user", prompt)] if isinstance(prompt, str) else _messages(prompt, "prompt")
+    completion = row["completion"]
+    if not isinstance(completion, list):
+        completion = [_said("assistant", typed_text(row, "completion"))]
+    given = _with_system(row, given)
+    return Chat(given + _messages(completion, "completion"), len(given))
+
+
+def sharegpt_chat(row: Fields) -> Chat:
+    turns = []
+    for turn in _objects(row.json("conversations"), "conversations"):
+        message = dict(turn)
+        if "from" in message:
+            speaker = str(message.pop("from")).strip().lower()
+            message["role"] = SHAREGPT_ROLES.get(speaker, speaker)
+            message["content"] = message.pop("value", None)
+        turns.append(message)
+    return Chat(_with_system(row, _messages(turns, "conversations")))
+
+
+def alpaca_chat(row: Fields) -> Chat:
+    messages = []
+    for pair in row.json("history") or []:
+        require(isinstance(pair, list) and len(pair) == 2, "history must be a list of pairs: a question, and its reply")
+        messages += [_said("user", pair[0]), _said("assistant", pair[1])]
+    asked = typed_text(row, "instruction")
+    if str(row.get("input", "")).strip():
+        asked += f"\n\n{typed_text(row, 'input')}"
+    messages += [_said("user", asked), _said("assistant", typed_text(row, "output"))]
+    return Chat(_with_system(row, messages))
+
+
+def _said(role: str, content: object) -> Message:
+    return {"role": role, "content": content}
+
+
+def _with_system(row: Fields, messages: list[Message]) -> list[Message]:
+    has_its_own = bool(messages) and messages[0]["role"] == "system"
+    if has_its_own or not row.get("system"):
+        return messages
+    return [_said("system", typed_text(row, "system")), *messages]
+
+
+def _objects(given: object, name: str) -> list[Mapping[str, Any]]:
+    if not isinstance(given, list) or not all(isinstance(item, Mapping) for item in given):
+        raise RefzooError(f"{name} must be a list of objects")
+    return given
+
+
+def _messages(given: object, name: str) -> list[Message]:
+    messages: list[Message] = []
+    for message in _objects(given, name):
+        role = str(message.get("role")).strip().lower()
+        require(role in CHAT_ROLES, f"the role {role!r} is not one of {', '.join(CHAT_ROLES)}")
+        messages.append({**message, "role": role})
+    return messages
+
+
+def template_options(row: Fields, chat: Chat, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The row's variables for the template. Those that it never mentions are unused, and so are such message keys."""
+    further = row.json("chat_template_kwargs") or {}
+    require(isinstance(further, Mapping), "chat_template_kwargs must be an object")
+    options = {name: row.json(name) for name in ("tools", "documents") if row.get(name)}
+    if "enable_thinking" in row:
+        options["enable_thinking"] = row.yes_or_no("enable_thinking", True)
+    for name, value in further.items():
+        require(name not in OWN_VARIABLES, f"chat_template_kwargs cannot set {name} in training")
+        require(options.setdefault(name, value) == value, f"{name} differs from that in chat_template_kwargs")
+
+    template = tokenizer.template_for(options.get("tools"))
+    for name in options:
+        if name not in template and name not in ("tools", "documents"):  # The template itself warns of those two.
+            row.leave(f"{name} (the chat template has no place for it)")
+    for message in chat.messages:
+        for name, value in message.items():
+            is_read = name in ("role", "content", *REASONING_FIELDS) or value is None
+            is_used = value in (0, 1) if name == "weight" else is_read or str(name) in template
+            if not is_used:
+                row.leave(f"a message's {name}")
+    return options

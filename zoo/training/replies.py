@@ -1,0 +1,60 @@
+"""The text that a model is to learn as its reply: what follows the prompt that `chat` would give."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from refzoo.loaders.tokenizers.messages import REASONING_FIELDS, Message, content_text
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.ops.errors import require
+
+OPEN = "<think>"
+CLOSE = "</think>"
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    reply: str
+    lacks_reasoning: bool = False  # The message has some, and the template no place for it.
+
+
+def exchange(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> Exchange:
+    """For the final message. A prompt and its reply never hold half a block of reasoning, or two."""
+    prompt = tokenizer.chat_prompt(messages[:-1], **options)
+    whole = tokenizer.chat_prompt(messages, add_generation_prompt=False, **options)
+    final = messages[-1]
+    reasoning = _reasoning(final)
+    opens_block = prompt.rstrip().endswith(OPEN)
+    if whole.startswith(prompt):
+        reply = whole.removeprefix(prompt)
+        is_one_block = not opens_block or (CLOSE in reply and OPEN not in reply.partition(CLOSE)[0])
+        if is_one_block and reasoning in reply:
+            return Exchange(prompt, reply)
+
+    # The template writes a finished reply otherwise than the model does: R1's takes the reasoning out.
+    before = prompt.rstrip().removesuffix(OPEN) if opens_block else prompt
+    if whole.startswith(before):
+        written = whole.removeprefix(before)
+    else:
+        cause = "the chat template does not show where a reply starts"
+        require(final.get("content") is not None, f"a reply has no content, and {cause}")
+        require(not final.get("tool_calls"), f"a reply has tool calls, and {cause}")
+        written = content_text(final["content"])
+    answer = written.rpartition(CLOSE)[2].lstrip()
+    if opens_block:
+        require(OPEN not in answer, f"a reply opens {OPEN} and never closes it")
+        return Exchange(prompt, f"{reasoning}\n{CLOSE}\n\n{answer}")
+    if not reasoning:
+        return Exchange(prompt, written)
+    require(not prompt.rstrip().endswith(CLOSE), "a reply has reasoning, and its prompt has turned thinking off")
+    if CLOSE in tokenizer.template_for(options.get("tools")):
+        return Exchange(prompt, f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{answer}")
+    return Exchange(prompt, written, lacks_reasoning=reasoning not in written)
+
+
+def _reasoning(message: Message) -> str:
+    """From a field of its own, or from the start of the content."""
+    block, closed, _ = content_text(message.get("content")).partition(CLOSE)
+    inline = block.strip().removeprefix(OPEN).strip() if closed else ""
+    apart = next((str(message[name]).strip() for name in REASONING_FIELDS if message.get(name)), "")
+    require(not (inline and apart) or inline == apart, "a reply has reasoning both in its content and beside it")
+    return apart or inline
