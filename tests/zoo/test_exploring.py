@@ -317,12 +317,14 @@ def test_the_word_that_decides_is_ranked_first(tmp_path):
         words.insert(int(torch.randint(1, 5, (), generator=generator)), word)
         return " ".join(words)
 
-    question = {"type": "choice", "instructions": "?", "criteria": {"a": None, "b": None}}
-    rows = [{"text": text(word), "label": label} for _ in range(40) for word, label in (("not", "a"), ("can", "b"))]
+    question = {"type": "choice", "instructions": "?", "criteria": {"a": None, "b": None, "c": None}}
+    # Without a class for texts with neither word, the model could take "b" by default and never read its word.
+    classes = (("not", "a"), ("can", "b"), ("the", "c"))
+    rows = [{"text": text(word), "label": label} for _ in range(32) for word, label in classes]
     model = tiny_model("decision2", backbone=tiny_model("qwen3", **SMALL).config, head_dim=16)
     refzoo.finetune(model, rows, tmp_path / "out", "full", question=question, epochs=8, lr=3e-3, head_lr=3e-3)
     trained = refzoo.load(tmp_path / "out")
-    for word, label in (("not", "a"), ("can", "b")):
+    for word, label in classes[:2]:
         explanation = trained.explain(text(word), question)
         assert explanation.option == label
         assert explanation.tokens[int(explanation.weights.argmax())] == f" {word}"

@@ -156,7 +156,7 @@ def test_a_qwen3_with_an_mlp_bias_is_saved_with_a_warning(tmp_path, name):
 
 def cut_off(base, output, monkeypatch, **options):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr("refzoo.training.finetuning._export", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("refzoo.training.finetuning.export", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         refzoo.finetune(base, CHATS, output, epochs=1, **options)
     (checkpoint,) = output.parent.glob("*.checkpoint-*")
     return checkpoint

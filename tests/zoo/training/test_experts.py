@@ -189,7 +189,7 @@ def test_attaching_lora_unpacks_no_expert(tiny, monkeypatch):
     model = working_copy(refzoo.load(tiny("qwen3_moe", "q8_0"), packed=True))
     expert = model.module.model.layers[0].mlp.experts[0]
     monkeypatch.setattr(type(expert.up_proj.matrix), "pieces", lambda matrix: pytest.fail("a matrix is unpacked"))
-    weights = make_trainable(refzoo.training_task(model), Recipe())
+    weights = make_trainable(refzoo.training_task(model), Recipe(), frozen=())
     assert "model.layers.0.mlp.experts.0.up_proj.lora_A.default.weight" in weights
 
 

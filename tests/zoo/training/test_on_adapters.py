@@ -97,7 +97,7 @@ def test_a_run_resumes_only_on_its_own_base(adapter, tiny, tmp_path, monkeypatch
 
     with monkeypatch.context() as patched:
         patched.setattr(loop, "schedule", lambda step, steps: 1 / (step != 2))
-        patched.setattr("refzoo.training.finetuning._export", lambda *_: 1 / 0)
+        patched.setattr("refzoo.training.finetuning.export", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(tiny("qwen3_5", "q8_0"))
     other = refzoo.tiny("qwen3_5", tmp_path / "other.gguf", seed=1, quant="q8_0")
