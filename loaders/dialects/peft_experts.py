@@ -24,9 +24,9 @@ class Stack(NamedTuple):
 def _stacks(config: ExpertsConfig) -> tuple[Stack, Stack]:
     """In the order in which peft wraps them."""
     width, inner = config.hidden_size, config.moe_intermediate_size
-    return Stack("gate_up_proj", ("gate_proj", "up_proj"), inner, width), Stack(
-        "down_proj", ("down_proj",), width, inner
-    )
+    widening = Stack("gate_up_proj", ("gate_proj", "up_proj"), inner, width)
+    narrowing = Stack("down_proj", ("down_proj",), width, inner)
+    return widening, narrowing
 
 
 def is_stack(module: str) -> bool:

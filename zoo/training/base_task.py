@@ -128,7 +128,10 @@ class Task(Generic[ItsModel, ItsExample, ItsVerdict]):
     def _weighed_examples(self, row: Fields, place: str, purpose: Purpose) -> list[ItsExample]:
         examples = list(self.examples(row, place, purpose))
         if purpose == "train" and "weight" in row:
-            weight = row.number("weight", 1, most=HEAVIEST)
+            try:
+                weight = row.number("weight", 1, most=HEAVIEST)
+            except RefzooError as error:
+                raise RefzooError(f"{error}; if that field is not to weigh the loss, rename it") from None
             return [replace(example, importance=weight) for example in examples]
         return examples
 
@@ -138,8 +141,8 @@ class Task(Generic[ItsModel, ItsExample, ItsVerdict]):
     def with_class_weights(self, examples: Sequence[ItsExample], weights: ClassWeights) -> list[ItsExample]:
         raise RefzooError(f"class_weights is for decisions and classifiers, and this is a {self.model.task} model")
 
-    def require_options(self, examples: Sequence[ItsExample]) -> None:
-        """Checks that there are options to shuffle."""
+    def check_shuffling(self, examples: Sequence[ItsExample]) -> None:
+        """Refuses, or warns, where there are no options to shuffle."""
         raise RefzooError(f"shuffle_options is for decisions, and this is a {self.model.task} model")
 
     def shuffled(self, example: ItsExample, shuffler: random.Random) -> ItsExample:

@@ -1,5 +1,7 @@
 """A chat from each shape of row that holds one: messages, ShareGPT, Alpaca, or a prompt and its completion."""
 
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,10 +10,12 @@ from refzoo.loaders.tokenizers.messages import CHAT_ROLES, REASONING_FIELDS, Mes
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import RefzooError, require
 
+from .data_files import some_of
 from .fields import Fields
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 OWN_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message")
+LISTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class Chat(NamedTuple):
@@ -25,22 +29,26 @@ def typed_text(row: Fields, name: str) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str) or not value:
-        raise RefzooError(f"{name} must be a string that is not empty")
+        raise RefzooError(f"{name} must be a string that is not empty, not {reprlib.repr(value)}")
     return value
+
+
+def holds_messages(row: Fields, name: str) -> bool:
+    """As a list or, in a table's cell, as its text."""
+    value = row[name]
+    return isinstance(value, list) or (isinstance(value, str) and bool(LISTS_MESSAGES.match(value)))
 
 
 def listed_chat(row: Fields) -> Chat:
     return Chat(_with_system(row, _messages(row.json("messages"), "messages")))
 
 
-def completed_chat(row: Fields) -> Chat:
-    prompt = row.json("prompt")
-    given = [_said("user", prompt)] if isinstance(prompt, str) else _messages(prompt, "prompt")
-    completion = row["completion"]
-    if not isinstance(completion, list):
-        completion = [_said("assistant", typed_text(row, "completion"))]
-    given = _with_system(row, given)
-    return Chat(given + _messages(completion, "completion"), len(given))
+def completed_chat(row: Fields, prompt_field: str) -> Chat:
+    def side(name: str, role: str) -> list[Message]:
+        return _messages(row.json(name), name) if holds_messages(row, name) else [_said(role, typed_text(row, name))]
+
+    given = _with_system(row, side(prompt_field, "user"))
+    return Chat(given + side("completion", "assistant"), len(given))
 
 
 def sharegpt_chat(row: Fields) -> Chat:
@@ -50,16 +58,21 @@ def sharegpt_chat(row: Fields) -> Chat:
         if "from" in message:
             speaker = str(message.pop("from")).strip().lower()
             message["role"] = SHAREGPT_ROLES.get(speaker, speaker)
+        if message.get("content") is None:
             message["content"] = message.pop("value", None)
+        says_something = message["content"] is not None or message.get("tool_calls")
+        require(says_something, f"a turn has no value; it has {some_of(turn)}")
         turns.append(message)
     return Chat(_with_system(row, _messages(turns, "conversations")))
 
 
 def alpaca_chat(row: Fields) -> Chat:
     messages = []
-    for pair in row.json("history") or []:
-        require(isinstance(pair, list) and len(pair) == 2, "history must be a list of pairs: a question, and its reply")
-        messages += [_said("user", pair[0]), _said("assistant", pair[1])]
+    history = row.json("history") or []
+    are_pairs = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
+    require(are_pairs, "history must be a list of pairs: a question, and its reply")
+    for question, reply in history:
+        messages += [_said("user", question), _said("assistant", reply)]
     asked = typed_text(row, "instruction")
     if str(row.get("input", "")).strip():
         asked += f"\n\n{typed_text(row, 'input')}"
@@ -100,6 +113,8 @@ def template_options(row: Fields, chat: Chat, tokenizer: Tokenizer) -> dict[str,
     options = {name: row.json(name) for name in ("tools", "documents") if row.get(name)}
     if "enable_thinking" in row:
         options["enable_thinking"] = row.yes_or_no("enable_thinking", True)
+    if "enable_thinking" in further:
+        further = {**further, "enable_thinking": Fields(further).yes_or_no("enable_thinking", True)}
     for name, value in further.items():
         require(name not in OWN_VARIABLES, f"chat_template_kwargs cannot set {name} in training")
         require(options.setdefault(name, value) == value, f"{name} differs from that in chat_template_kwargs")
@@ -110,8 +125,15 @@ def template_options(row: Fields, chat: Chat, tokenizer: Tokenizer) -> dict[str,
             row.leave(f"{name} (the chat template has no place for it)")
     for message in chat.messages:
         for name, value in message.items():
-            is_read = name in ("role", "content", *REASONING_FIELDS) or value is None
-            is_used = value in (0, 1) if name == "weight" else is_read or str(name) in template
-            if not is_used:
+            if not _is_used(name, value, template):
                 row.leave(f"a message's {name}")
     return options
+
+
+def _is_used(key: str, value: object, template: str) -> bool:
+    """Whether a message's key has any effect."""
+    if value is None or key in ("role", "content", *REASONING_FIELDS):
+        return True
+    if key == "weight":  # It only says whether the reply is scored.
+        return value in (0, 1)
+    return str(key) in template

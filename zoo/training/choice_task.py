@@ -1,6 +1,7 @@
 """What the tasks share whose models choose among named answers: decisions and classifiers."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from refzoo.ops.errors import blame, require
 
 from ..arguments import require_number
+from ..records import Record
 from .base_task import Batch, ClassWeights, Example, ItsModel, Purpose, Task, with_any_weight
 from .data_files import Data, Rows, read_rows, some_of
 from .fields import HEAVIEST, Fields
@@ -80,6 +82,23 @@ class ChoiceTask(Task[ItsModel, ItsExample, Judged]):
     def is_plain_no(self, example: ItsExample, choice: int) -> bool:
         choices = self.choices_of(example)
         return choices.are_yes_and_no and choices.keys[choice] in choices.matches(False)
+
+
+def with_fitting_classes(rows: Rows, choices: Choices) -> Rows:
+    """A `ClassLabel` gives its names, unless only its numbers fit the choices."""
+    numbers = {name: number for number, name in enumerate(rows.classes)}
+    if all(map(choices.matches, numbers)) or not all(map(choices.matches, numbers.values())):
+        return rows
+    taken = some_of(f"{name} as {choices.key(number)}" for name, number in numbers.items())
+    cause = f"the ClassLabel's names are not {choices.called}, so its numbers are used"
+    warnings.warn(f"{rows.name}: {cause}: {taken}", stacklevel=2)
+
+    def numbered(record: Record) -> Record:
+        number, row = record
+        has_name = isinstance(row, dict) and row.get("label") in numbers
+        return Record(number, row | {"label": numbers[row["label"]]}) if has_name else record
+
+    return rows._replace(records=list(map(numbered, rows.records)), classes=())
 
 
 def check_split(row: Fields, purpose: Purpose) -> None:

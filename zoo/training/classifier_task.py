@@ -23,9 +23,9 @@ from ..model import AnyModel
 from ..pooled import TOKENS_AT_ONCE
 from ..text.language import LanguageModel
 from .base_task import Batch, Example, Purpose, Start, importances, padded_ids
-from .choice_task import ChoiceTask, check_split
+from .choice_task import ChoiceTask, check_split, with_fitting_classes
 from .classifier_labels import choices_of, labels_in, row_label
-from .data_files import Data, read_rows, what_it_has
+from .data_files import Data, Rows, read_rows, what_it_has
 from .fields import Columns, Fields
 from .labels import Choices
 from .losses import decision_loss
@@ -74,6 +74,9 @@ class ClassifierTask(ChoiceTask[ClassifierModel, ClassifierExample]):
     @property
     def labels(self) -> list[str]:
         return self.model.labels
+
+    def rows(self, data: Data, purpose: Purpose) -> Rows:
+        return with_fitting_classes(super().rows(data, purpose), self.choices)
 
     def examples(self, row: Fields, place: str, purpose: Purpose) -> list[ClassifierExample]:
         check_split(row, purpose)

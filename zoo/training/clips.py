@@ -12,13 +12,14 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import blame, require
 
 from ..speech.audio import Audio, chunks
 from ..speech.audio_frames import checked_rate
 from .fields import Fields
 
-RATE_FIELDS = ("sample_rate", "sampling_rate")
+RATE_FIELDS = ("sample_rate", "sampling_rate", "sr")
 
 
 class Spool:
@@ -33,6 +34,12 @@ class Spool:
             self._folder = Path(tempfile.mkdtemp(prefix="refzoo-audio-"))
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         return self._folder / str(next(self._numbers))
+
+
+class Contents(NamedTuple):
+    chunks: int
+    samples: int
+    checksum: int
 
 
 class Clip(NamedTuple):
@@ -73,8 +80,10 @@ def _with_rate(audio: object, row: Fields) -> Audio:
     own_rate = None
     if isinstance(audio, Mapping):
         own_rate = next((audio[name] for name in RATE_FIELDS if name in audio), None)
+        for name in audio.keys() - {"array", "path", "bytes", *RATE_FIELDS}:
+            row.leave(f"the audio's {name}")
         audio = audio["array"]
-    elif isinstance(audio, list | tuple) and len(audio) == 2 and np.ndim(audio[1]) == 0:
+    elif isinstance(audio, list | tuple) and len(audio) == 2 and isinstance(plain(audio[1]), int | float):
         audio, own_rate = audio
     if own_rate is not None:
         rates.add(checked_rate(own_rate))
@@ -97,8 +106,7 @@ def _as_array(samples: list[object]) -> np.ndarray:
     return array.astype(np.int16)
 
 
-def _read_through(audio: Audio, keep_in: Path | None = None) -> tuple[int, int, int]:
-    """The numbers of chunks and of samples, and a checksum."""
+def _read_through(audio: Audio, keep_in: Path | None = None) -> Contents:
     lengths = []
     checksum = 0
     for _, samples in chunks(audio):
@@ -107,4 +115,4 @@ def _read_through(audio: Audio, keep_in: Path | None = None) -> tuple[int, int, 
         if keep_in:
             with keep_in.open("ab") as file:
                 file.write(samples.astype(np.float32).tobytes())
-    return len(lengths), sum(lengths), checksum
+    return Contents(len(lengths), sum(lengths), checksum)

@@ -1,6 +1,7 @@
 """The one reader of data: rows with their places, from a file, a list or a typed table."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,15 +12,17 @@ from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..records import Record, read_records, require_utf8, text_lines
+from ..records import LINE_SUFFIXES, Record, read_records, require_utf8, text_lines
 from ..terminal import inert_line
 from .fields import Columns, Fields, checked_columns, column_name, renaming, under_our_names
 from .frames import Frame, frame_of, parquet_frame
-from .tables import TITLE_LINES, Shapes, find_header, table_records
+from .tables import TITLE_LINES, Header, Shapes, find_header, table_records
 
 T = TypeVar("T")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 PROSE_SUFFIXES = (".txt", ".md", ".text", ".raw")
+ROW_SUFFIXES = (".csv", ".tsv", ".tab", ".json", *LINE_SUFFIXES)
+STARTS_ROWS = re.compile(r'\s*(\[\s*)?\{"')  # as JSON does, and no prose
 LISTED = 20  # rows or names in one message
 PARQUET_START = b"PAR1"
 OTHER_FORMATS = {
@@ -39,7 +42,7 @@ class Rows(NamedTuple):
     unit: str  # what a record's number counts
     records: Iterable[Record]  # They are read as they are asked for, and so only once, until `listed`.
     classes: Sequence[str] = ()  # the labels that a `ClassLabel` declares
-    is_arrow: bool = False
+    is_typed: bool = False  # whether they are a typed table's
 
     def listed(self) -> "Rows":
         return self._replace(records=list(self.records))
@@ -111,7 +114,8 @@ def _under_our_names(rows: Rows, columns: Columns) -> Iterator[Record]:
                 continue
             named = under_our_names(row, columns)
             given = set(map(column_name, row))
-            missing = {field: column for field, column in missing.items() if given.isdisjoint((field, column))}
+            found = renaming(missing, given)
+            missing = {field: column for field, column in missing.items() if found.keys().isdisjoint((field, column))}
             if named or not row:  # A typed table's empty row has every column, and nothing in any.
                 yield Record(number, named)
     if missing:
@@ -135,7 +139,7 @@ def _frame_rows(name: str, folder: Path, frame: Frame, columns: Columns) -> Rows
     changes = renaming(columns, declared)
     classes = next((names for column, names in declared.items() if changes.get(column, column) == "label"), [])
     records = (Record(number, row) for number, row in enumerate(frame.plain_rows(), 1))
-    return Rows(name, folder, "row", records, classes, frame.is_arrow)
+    return Rows(name, folder, "row", records, classes, is_typed=True)
 
 
 def _file_rows(path: Path, shapes: Shapes, columns: Columns) -> Rows:
@@ -162,25 +166,33 @@ def _first_bytes(path: Path) -> bytes:
 def as_corpus(data: Data, shapes: Shapes, columns: Columns | None, is_cut: bool) -> Data:
     """A text file that is no table is one text.
 
-    A line of prose can look like a header, so where the text `is_cut` into windows, only the first line counts as one.
+    Where the text `is_cut` into windows, so is a file of any unknown suffix, and only a first line can be a header.
     """
     if not isinstance(data, str | os.PathLike):
         return data
     path = user_path(data)
+    suffix = path.suffix.lower()
+    may_be_prose = suffix not in ROW_SUFFIXES if is_cut else suffix in PROSE_SUFFIXES
     with blame(path):
-        if path.suffix.lower() not in PROSE_SUFFIXES or not path.is_file():
+        if not may_be_prose or not path.is_file() or _first_bytes(path).startswith((PARQUET_START, *OTHER_FORMATS)):
             return data
         filled = (line for line in text_lines(path) if line.strip())
         head = list(islice(filled, 1 if is_cut else TITLE_LINES))
-        if not head or _has_header(head, shapes, columns) or head[0].lstrip().startswith('{"'):
+        require(head, "the file is empty")
+        if STARTS_ROWS.match(head[0]):
+            return data
+        if suffix in TABLE_SUFFIXES and (header := _header_in(head, shapes, columns)):
+            if header.lines_above:
+                cause = f"the line {head[header.lines_above].strip()[:80]!r} is taken for a table's header"
+                advice = "to read the file as one text, give --window"
+                warnings.warn(f"{path}: {cause}, and what is above it for a title; {advice}", stacklevel=2)
             return data
         text = require_utf8("".join(text_lines(path)))
     return Rows(str(path), path.parent, "line", [Record(1, {"text": text})])
 
 
-def _has_header(lines: Sequence[str], shapes: Shapes, columns: Columns | None) -> bool:
+def _header_in(lines: Sequence[str], shapes: Shapes, columns: Columns | None) -> Header | None:
     try:
-        find_header(lines, shapes, columns=checked_columns(columns))
+        return find_header(lines, shapes, columns=checked_columns(columns))
     except RefzooError:
-        return False
-    return True
+        return None

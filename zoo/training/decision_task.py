@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from refzoo.loaders.containers.json_files import parse_json
 from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.progress import progress
 from refzoo.loaders.wrappers import unwrapped
@@ -25,11 +26,11 @@ from ..arguments import require_number
 from ..batching import groups, pad_right
 from ..decision.answering import WINDOW, DecisionModel
 from ..decision.branches import BATCH_TOKENS, option_logits
-from ..decision.questions import Row
+from ..decision.questions import Row, parse_question
 from ..model import AnyModel
 from ..text.language import LanguageModel
 from .base_task import Batch, Example, Purpose, Start, importances, padded_ids
-from .choice_task import ChoiceTask, check_split
+from .choice_task import ChoiceTask, check_split, with_fitting_classes
 from .data_files import LISTED, Data, Rows, what_it_has
 from .decision_rows import GivenQuestion, Labelled, choices_in, has_null_option, is_plain, parse_row, table_question
 from .fields import HEAVIEST, Columns, Fields
@@ -93,13 +94,20 @@ class DecisionTask(ChoiceTask[DecisionModel, DecisionExample]):
 
     def rows(self, data: Data, purpose: Purpose) -> Rows:
         rows = super().rows(data, purpose).listed()
+        trained = self.model.metadata.get("trained_question")
+        if trained and rows.classes and self.question in (None, parse_json(trained)["instructions"]):
+            rows = with_fitting_classes(rows, choices_in(parse_question(parse_json(trained))))
         if not self._table_question:
             self._table_question = self._question_for(rows, purpose)
-        if rows.is_arrow and any(has_null_option(row) for _, row in rows.records):
-            cause = "Arrow gives each question the options of all rows, with null for a description"
+        if self._table_question:
+            rows = with_fitting_classes(rows, choices_in(parse_question(self._table_question)))
+        elif self.question and any("questions" in row for _, row in rows.records if isinstance(row, Mapping)):
+            warnings.warn(f"{rows.name}: the rows have their own questions, so question is not used", stacklevel=2)
+        if rows.is_typed and any(has_null_option(row) for _, row in rows.records):
+            cause = "Arrow and Parquet give each question the options of all rows, with null for a description"
             advice = "if the rows are to differ in their options, use JSON Lines"
             warnings.warn(f"{rows.name}: {cause}, and here some are null; {advice}", stacklevel=2)
-        return rows._replace(is_arrow=False)
+        return rows
 
     def _question_for(self, rows: Rows, purpose: Purpose) -> dict[str, Any] | None:
         """The question for the rows of text and label, if there are any."""
@@ -128,7 +136,7 @@ class DecisionTask(ChoiceTask[DecisionModel, DecisionExample]):
     def target_of(self, example: DecisionExample) -> list[float]:
         return example.labelled.target or []
 
-    def require_options(self, examples: Sequence[DecisionExample]) -> None:
+    def check_shuffling(self, examples: Sequence[DecisionExample]) -> None:
         if not any(example.labelled.question.type == "choice" for example in examples):
             warnings.warn("shuffle_options changes nothing, since no question is a choice", stacklevel=3)
 

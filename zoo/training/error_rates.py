@@ -35,10 +35,13 @@ def normalised(text: str) -> str:
 
 def edits_of(reference: str, transcript: str) -> dict[str, Edits]:
     """For each of the `RATES`. Where a script has no spaces, they are no characters, and each character is a word."""
-    words = characters = [normalised(reference), normalised(transcript)]
-    if any(map(_is_unspaced, words[0])):
-        characters = [text.replace(" ", "") for text in words]
-        words = ["".join(f" {char} " if _is_unspaced(char) else char for char in text) for text in words]
+    texts = [normalised(reference), normalised(transcript)]
+    if any(map(_is_unspaced, texts[0])):
+        characters = [text.replace(" ", "") for text in texts]
+        words = ["".join(f" {char} " if _is_unspaced(char) else char for char in text) for text in texts]
+    else:
+        characters = texts
+        words = texts
     return {
         "wer": _edits(words, by_word=True),
         "cer": _edits(characters, by_word=False),

@@ -1,5 +1,6 @@
 """A data row's fields: their names, their values as people type them, and which of them nothing has read."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -110,4 +111,9 @@ def under_our_names(row: Mapping[Any, Any], columns: Columns) -> dict[str, Any]:
         name = column_name(key)
         named[str(key) if name in row or name in named else name] = value
     changes = renaming(columns, named)
-    return {changes.get(name, name): value for name, value in named.items() if value is not None}
+    return {changes.get(name, name): value for name, value in named.items() if not _is_null(value)}
+
+
+def _is_null(value: object) -> bool:
+    """pandas leaves NaN in an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -26,7 +26,7 @@ from .decision_rows import GivenQuestion
 from .end_tokens import warn_of_untrained_ends
 from .evaluation import warn_of_trained_rows
 from .exporting import checked_target, export
-from .fields import Columns
+from .fields import Columns, checked_columns
 from .figures import Figures
 from .loop import Callback, Trainer
 from .methods import frozen_by_user, make_trainable, working_copy
@@ -80,6 +80,8 @@ def finetune(
     needs_validation = recipe.patience or recipe.eval_every
     require(eval_data is not None or not needs_validation, "patience and eval_every need eval_data (--eval-data)")
     require(callback is None or callable(callback), f"the callback must be a function, not {callback!r}")
+    require(isinstance(log_with, Sequence | None), f"log_with names trackers, such as tensorboard, not {log_with!r}")
+    _warn_of_unused_settings(recipe)
     trackers = [log_with] if isinstance(log_with, str) else list(log_with or ())
     folder = trackers_folder(user_path(output)) if trackers else None
     require_extra("train", "fine-tuning", only=recipe.packages)
@@ -106,9 +108,10 @@ def finetune(
         target = checked_target(output, quant, adapter_only, source, trained, recipe)
 
         examples = _training_examples(job, data, recipe)
-        record = _record(source, recipe, brier=plain(brier), kl=plain(kl), window=plain(window))
+        record = _record(source, job, recipe, brier=plain(brier), kl=plain(kl), window=plain(window))
         trained.metadata |= job.notes(examples) | {"training": json.dumps(record)}
-        to_validate = [] if eval_data is None else job.read(eval_data, "validate")
+        with blame("eval_data"):
+            to_validate = [] if eval_data is None else job.read(eval_data, "validate")
         warn_of_trained_rows(job, to_validate, "eval_data: the model is trained on")
         held_out = [] if calibration_data is None else job.held_out(calibration_data)
         frozen = frozen_by_user(job, recipe)
@@ -139,19 +142,28 @@ def finetune(
 def _training_examples(job: AnyTask, data: Data, recipe: Recipe) -> list[Example]:
     examples = job.read(data)
     if recipe.shuffle_options:
-        job.require_options(examples)
+        job.check_shuffling(examples)
     if recipe.class_weights:
         examples = job.with_class_weights(examples, recipe.class_weights)
     if recipe.method == "lora" and isinstance(job.model, LanguageModel):
         warn_of_untrained_ends(job.model, cast(list[TokenExample], examples))
-    if recipe.targets and recipe.method != "lora":
-        warnings.warn(f"targets is for the method lora, and {recipe.method} does not use it", stacklevel=3)
     return examples
 
 
-def _record(source: AnyModel, recipe: Recipe, **task_options: object) -> dict[str, object]:
+def _warn_of_unused_settings(recipe: Recipe) -> None:
+    for name in ("targets", "rank"):
+        if recipe.method != "lora" and getattr(recipe, name) not in (getattr(Recipe, name), [], ()):
+            warnings.warn(f"{name} is for the method lora, and {recipe.method} does not use it", stacklevel=3)
+    if recipe.method == "head" and recipe.lr and recipe.head_lr not in (None, recipe.lr):
+        warnings.warn("the method head has one learning rate, so lr is used and head_lr is not", stacklevel=3)
+
+
+def _record(source: AnyModel, job: AnyTask, recipe: Recipe, **task_options: object) -> dict[str, object]:
     """What the result and the export say of the run."""
     revision = {"base_revision": source.revision} if source.revision else {}
+    task_options["task"] = job.model.task
+    task_options["question"] = job.asked().get("question")
+    task_options["columns"] = checked_columns(job.columns) or None
     settings = recipe.recorded() | {name: value for name, value in task_options.items() if value is not None}
     return {"base": source.source or source.name, **revision, "seed": recipe.seed, "recipe": settings}
 

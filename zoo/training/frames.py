@@ -11,7 +11,7 @@ from refzoo.loaders.containers.json_files import parse_json
 from refzoo.loaders.containers.settings import Settings
 from refzoo.loaders.extras import require_extra
 from refzoo.loaders.plain_numbers import plain
-from refzoo.ops.errors import RefzooError
+from refzoo.ops.errors import RefzooError, require
 
 ROWS_AT_ONCE = 32  # A row may hold a whole clip.
 BUFFER_BYTES = 2**20
@@ -26,6 +26,7 @@ class Frame(NamedTuple):
 
     def plain_rows(self) -> Iterator[dict[str, Any]]:
         for row in self.rows:
+            require(isinstance(row, Mapping), "the Dataset's format gives no rows; call with_format(None) on it")
             found = {name: _plain_value(value, self.is_arrow) for name, value in row.items()}
             for column, names in self.classes.items():
                 number = plain(found.get(column))

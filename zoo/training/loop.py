@@ -149,7 +149,8 @@ class Trainer:
             self._validate()
         is_stopped = False
         if callback:
-            is_stopped = any(gathered(self.accelerator.is_main_process and plain(callback(line.copy())) is True))
+            answer = plain(callback(line.copy())) if self.accelerator.is_main_process else None
+            is_stopped = any(gathered(answer is True))
         if is_stopped and not is_due:
             self._validate()
         return is_stopped or is_out_of_patience(self.log, self.recipe.patience)

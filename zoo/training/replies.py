@@ -24,10 +24,19 @@ def exchange(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping
     final = messages[-1]
     reasoning = _reasoning(final)
     opens_block = prompt.rstrip().endswith(OPEN)
+    knows_blocks = opens_block or CLOSE in tokenizer.template_for(options.get("tools"))
+    content = content_text(final.get("content"))
+    if knows_blocks:
+        _require_whole_block(content)
+
+    def has_reasoning(text: str) -> bool:
+        """The answer may have the same words."""
+        return not reasoning or text.count(reasoning) > content.rpartition(CLOSE)[2].count(reasoning)
+
     if whole.startswith(prompt):
         reply = whole.removeprefix(prompt)
         is_one_block = not opens_block or (CLOSE in reply and OPEN not in reply.partition(CLOSE)[0])
-        if is_one_block and reasoning in reply:
+        if is_one_block and has_reasoning(reply):
             return Exchange(prompt, reply)
 
     # The template writes a finished reply otherwise than the model does: R1's takes the reasoning out.
@@ -38,17 +47,23 @@ def exchange(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping
         cause = "the chat template does not show where a reply starts"
         require(final.get("content") is not None, f"a reply has no content, and {cause}")
         require(not final.get("tool_calls"), f"a reply has tool calls, and {cause}")
-        written = content_text(final["content"])
+        written = content
     answer = written.rpartition(CLOSE)[2].lstrip()
     if opens_block:
-        require(OPEN not in answer, f"a reply opens {OPEN} and never closes it")
         return Exchange(prompt, f"{reasoning}\n{CLOSE}\n\n{answer}")
     if not reasoning:
         return Exchange(prompt, written)
     require(not prompt.rstrip().endswith(CLOSE), "a reply has reasoning, and its prompt has turned thinking off")
-    if CLOSE in tokenizer.template_for(options.get("tools")):
+    if knows_blocks:
         return Exchange(prompt, f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{answer}")
-    return Exchange(prompt, written, lacks_reasoning=reasoning not in written)
+    return Exchange(prompt, written, lacks_reasoning=not has_reasoning(written))
+
+
+def _require_whole_block(content: str) -> None:
+    """The opening may be missing, since some prompts end in it."""
+    require(CLOSE in content or OPEN not in content, f"a reply opens {OPEN} and never closes it")
+    is_one = content.count(CLOSE) < 2 and OPEN not in content.lstrip().removeprefix(OPEN)
+    require(is_one, f"a reply may have one {OPEN} block, at its start, and those marks nowhere else")
 
 
 def _reasoning(message: Message) -> str:

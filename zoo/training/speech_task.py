@@ -85,8 +85,8 @@ class SpeechTask(TokenTask[SpeechModel, SpeechExample, Heard]):
         return rows
 
     def examples(self, row: Fields, place: str, purpose: Purpose) -> list[SpeechExample]:
-        has_both = "audio" in row and isinstance(row.get("text"), str)
-        require(has_both, f"a row needs audio and text; {what_it_has(row)}")
+        require("audio" in row and "text" in row, f"a row needs audio and text; {what_it_has(row)}")
+        require(isinstance(row["text"], str), f"text must be a string, and this is a {type(row['text']).__name__}")
         punctuation = row.yes_or_no("punctuation", True)
         language = self.model.language_code(row.get("language", "en"))
         clip = read_clip(row, self._folder, self._spool)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
-from refzoo.loaders.containers.json_files import MAX_BYTES
+from refzoo.loaders.containers.json_files import MAX_BYTES, parse_json
 from refzoo.ops.errors import RefzooError, require
 
 from ..display import shorten
@@ -57,13 +57,16 @@ def table_records(
     header = find_header(head, shapes, delimiters, columns)
     for field in chain.from_iterable(shapes):
         require(header.fields.count(field) < 2, f"two columns are named {field}")
-    is_spaced_out = f"{header.delimiter} " in head[header.lines_above]
-    keeps_spaces = "completion" in header.fields and not is_spaced_out
+    # The header shows on which sides of a separator its writer puts spaces. Quotes protect those after one.
+    pads_before = f" {header.delimiter}" in head[header.lines_above]
+    pads_after = f"{header.delimiter} " in head[header.lines_above]
+    keeps_spaces = "completion" in header.fields and not pads_before
     verbatim = [index for index, field in enumerate(header.fields) if keeps_spaces and field in JOINED]
+    skips_spaces = pads_after or not keeps_spaces
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     from_header = chain(head[header.lines_above :], rest)
-    reader = csv.reader(from_header, delimiter=header.delimiter, skipinitialspace=not keeps_spaces, strict=True)
+    reader = csv.reader(from_header, delimiter=header.delimiter, skipinitialspace=skips_spaces, strict=True)
     try:
         next(reader)
     except csv.Error as error:
@@ -85,14 +88,16 @@ def table_records(
             yield Record(number, error)
 
 
-def _table_row(cells: Sequence[str], header: Header) -> dict[str, str | None]:
+def _table_row(cells: Sequence[str], header: Header) -> dict[str, object]:
     """The cells under their columns' names, with None for an empty one."""
     if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
         cause = "a quote at the start of a text joins it with the next rows"
         raise RefzooError(f"{cause}; double that quote, and quote the text")
-    row: dict[str, str | None] = {}
+    row: dict[str, object] = {}
     for index, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue="")):
-        if name:
+        if name and header.fields[index] == "label" and cell.startswith('{"'):
+            row[name] = parse_json(cell)  # a soft label
+        elif name:
             row[name] = cell or row.get(name)
         elif cell:
             # Only the first column may have no name: pandas puts its row numbers there.

@@ -1,6 +1,7 @@
 """Training and measuring a language model, on plain texts, completions and chats."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from refzoo.models import Pooled
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..arguments import require_count
+from ..records import Record
 from ..text.language import LanguageModel
 from . import chats
 from .base_task import Batch, Purpose
@@ -47,7 +49,24 @@ class TextTask(TokenTask[LanguageModel, TokenExample, ScoredRow]):
         require((self.window or 0) <= context, f"a window of {window} tokens is over the model's context, {context:,}")
 
     def rows(self, data: Data, purpose: Purpose) -> Rows:
-        return super().rows(as_corpus(data, self.shapes, self.columns, is_cut=bool(self.window)), purpose)
+        rows = super().rows(as_corpus(data, self.shapes, self.columns, is_cut=bool(self.window)), purpose)
+        return rows._replace(records=self._watched(rows))
+
+    def _watched(self, rows: Rows) -> Iterator[Record]:
+        """Passes the records on, and then warns of what only all of them together show."""
+        first_plain = None
+        has_completed_text = False
+        for number, row in rows.records:
+            if isinstance(row, Mapping) and "text" in row:
+                has_completed_text |= "completion" in row
+                if "completion" not in row:
+                    first_plain = first_plain or number
+            yield Record(number, row)
+        if first_plain and has_completed_text:
+            cause = f"some texts lack the completion that others have, first in {rows.unit} {first_plain}"
+            warnings.warn(f"{rows.name}: {cause}, and are scored whole", stacklevel=2)
+        if self.window and not first_plain:
+            warnings.warn(f"{rows.name}: no row is a plain text, so window is not used", stacklevel=2)
 
     def examples(self, row: Fields, place: str, purpose: Purpose) -> Iterator[TokenExample]:
         is_labelled = "questions" in row or "label" in row
@@ -99,12 +118,12 @@ class TextTask(TokenTask[LanguageModel, TokenExample, ScoredRow]):
 
     def _completion(self, row: Fields, purpose: Purpose) -> list[Tokens]:
         name = "prompt" if "prompt" in row else "text"
-        if isinstance(row[name], list) or isinstance(row["completion"], list):
-            return self._chat(row, chats.completed_chat(row))
+        if chats.holds_messages(row, name) or chats.holds_messages(row, "completion"):
+            return self._chat(row, chats.completed_chat(row, name))
+        prompt = chats.typed_text(row, name)
+        completion = chats.typed_text(row, "completion")
         with blame("completion"):
-            given, scored = self.model.continuation_ids(
-                chats.typed_text(row, name), chats.typed_text(row, "completion")
-            )
+            given, scored = self.model.continuation_ids(prompt, completion)
         scored += self._end(scored, purpose)
         self.model.prompt_ids(given + scored)  # This checks that they fit.
         return [Tokens.of(given, scored)]

@@ -257,3 +257,114 @@ def test_clips_are_not_kept_in_memory():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < len(examples) * 16000 * 4 / 10
+
+
+def with_class_label(names):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    return datasets.Dataset.from_dict({"text": list("abc"), "label": [0, 1, 0]}, features)
+
+
+@pytest.mark.parametrize("names", [["neg", "pos"], ["1", "2"]])
+def test_a_class_label_gives_its_numbers_where_only_those_fit(names):
+    numbered = [{"text": text, "label": label} for text, label in zip("abc", [0, 1, 0], strict=True)]
+    for model, options in (
+        (tiny_model("classifier", labels=("0", "1")), {}),
+        (model_of("decision2"), {"question": {"type": "noul", "instructions": "Is it?"}}),
+    ):
+        with pytest.warns(UserWarning, match=f"its numbers are used: {names[0]} as"):
+            assert taught(model, with_class_label(names), **options) == taught(model, numbered, **options)
+
+
+def stripping_reasoning(opening):
+    model = tiny_model("qwen3")
+    model.tokenizer.chat_template = R1.replace("OPENING", opening)
+    return model
+
+
+def replying(**reply):
+    return {"messages": [{"role": "user", "content": "2+2?"}, {"role": "assistant", **reply}]}
+
+
+def test_reasoning_that_the_answer_repeats_is_still_taught():
+    _, scored = texts(stripping_reasoning(""), replying(content="It is 4", reasoning_content="4"))
+    assert scored == "<think>\n4\n</think>\n\nIt is 4<|im_end|>"
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+@pytest.mark.parametrize("content", ["Sure. <think>a</think>b", "<think>a</think>Use </think> to end", "<think>a"])
+def test_a_reply_with_half_a_block_or_two_is_refused(opening, content):
+    with pytest.raises(RefzooError, match=r"a reply .*<think>"):
+        taught(stripping_reasoning(opening), [replying(content=content)])
+
+
+def test_a_sharegpt_turn_is_never_left_empty():
+    turns = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "content": "4"}]
+    assert taught("qwen3", [{"conversations": turns}]) == taught("qwen3", [replying(content="4")])
+    with pytest.raises(RefzooError, match="a turn has no value; it has from, text"):
+        taught("qwen3", [{"conversations": [turns[0], {"from": "gpt", "text": "4"}]}])
+
+
+def test_a_cell_holds_messages_or_a_soft_label_as_json(tmp_path):
+    asked, answered = replying(content="4")["messages"]
+    chat = {"prompt": [asked], "completion": [answered]}
+    pd.DataFrame([{name: json.dumps(value) for name, value in chat.items()}]).to_csv(tmp_path / "chat.csv")
+    assert taught("qwen3", tmp_path / "chat.csv") == taught("qwen3", [chat])
+
+    classifier = tiny_model("classifier", labels=("x", "y"))
+    shares = {"x": 0.25, "y": 0.75}
+    pd.DataFrame([{"text": "a", "label": json.dumps(shares)}]).to_csv(tmp_path / "soft.csv")
+    assert taught(classifier, tmp_path / "soft.csv") == taught(classifier, [{"text": "a", "label": shares}])
+
+
+def test_quotes_protect_a_completions_space_in_a_spaced_table(tmp_path):
+    (tmp_path / "pairs.csv").write_text('prompt, completion\nThe sky is, " blue, I think"\n2+2=, 4\n')
+    assert taught("qwen3", tmp_path / "pairs.csv") == taught("qwen3", PAIRS)
+
+
+def test_prose_that_looks_like_a_table(tmp_path):
+    prose = "Fields\n| text |\nis one of them\n"
+    for name, options in (("notes.md", {}), ("wiki.test.tokens", {"window": 64})):
+        (tmp_path / name).write_text(prose)
+        assert taught("qwen3", tmp_path / name, **options) == taught("qwen3", [{"text": prose}])
+    (tmp_path / "notes.txt").write_text("Fields\nText\nis one of them\n")
+    with pytest.warns(UserWarning, match="the line 'Text' is taken for a table's header"):
+        taught("qwen3", tmp_path / "notes.txt")
+    (tmp_path / "notes.txt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(RefzooError, match="Git LFS pointer"):
+        taught("qwen3", tmp_path / "notes.txt")
+
+
+def test_spellings_inside_a_field_are_those_of_the_row():
+    chat = replying(content="4")
+    in_kwargs = chat | {"chat_template_kwargs": {"enable_thinking": "false"}}
+    model = stripping_reasoning("{% if enable_thinking %}<think>{% endif %}")
+    assert taught(model, [in_kwargs]) == taught(model, [chat | {"enable_thinking": False}])
+    samples = noise(9000)
+    clips = [{"audio": {"array": samples, name: 48_000}, "text": "a"} for name in ("sr", "sampling_rate")]
+    assert taught("cohere_asr", clips[:1]) == taught("cohere_asr", clips[1:])
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "options", "said"),
+    [
+        ("qwen3", [{"text": "2+2=", "completion": "4"}, {"text": "3+3=", "completion": None}], {}, "first in row 2"),
+        ("qwen3", PAIRS, {"window": 8}, "window is not used"),
+        ("qwen3", [{"text": "It is"}], {"columns": {"text": "bdy"}}, "there is no column bdy"),
+        ("decision2", DECISIONS[:1], {"question": "Why?"}, "question is not used"),
+    ],
+)
+def test_what_has_no_effect_or_another_than_meant_is_named(model, rows, options, said):
+    with pytest.warns(UserWarning, match=said):
+        taught(model, rows, **options)
+
+
+def test_odd_rows_are_refused_with_their_cause():
+    for model, data, cause in (
+        ("qwen3", [{"instruction": "a", "output": "b", "history": 3}], "history must be a list of pairs"),
+        ("qwen3", datasets.Dataset.from_list(PAIRS).with_format("arrow"), "with_format"),
+        ("qwen3", [{"prompt": "a", "completion": 0.5}], "row 1: completion must be a string .*, not 0.5"),
+        ("cohere_asr", [{"audio": [[0.1], [0.1, [0.2]]], "text": "a"}], "a list of samples must hold numbers"),
+        ("cohere_asr", [{"audio": noise(900), "text": 4}], "text must be a string"),
+    ):
+        with pytest.raises(RefzooError, match=cause):
+            taught(model, data)

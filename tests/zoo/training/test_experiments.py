@@ -297,3 +297,12 @@ def test_two_processes_share_the_rows_and_speak_once(tiny, tmp_path):
     (result,) = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
     assert result["best_eval_loss"] == pytest.approx(refzoo.evaluate(tmp_path / "out", held_out).loss, rel=1e-5)
     assert launched("evaluate", tiny("qwen3"), tmp_path / "none.jsonl").stderr.count("none.jsonl: No such file") == 1
+
+
+@pytest.mark.filterwarnings("ignore:no other runtime")
+def test_the_recipe_repeats_a_run_with_a_new_head(tiny, tmp_path):
+    rows = [{"body": text, "label": label} for text, label in zip("abcd", ["pos", "neg"] * 2, strict=True)]
+    options = {"task": "decision", "question": "Which?", "columns": {"text": "body"}, "epochs": 2, "seed": 3}
+    first = refzoo.finetune(tiny("qwen3"), rows, tmp_path / "first", "head", **options)
+    again = refzoo.finetune(first.base, rows, tmp_path / "again", **first.recipe)
+    assert (again.last_epoch_loss, again.recipe) == (first.last_epoch_loss, first.recipe)
