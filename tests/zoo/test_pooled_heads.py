@@ -35,7 +35,8 @@ def test_results_keep_the_callers_order_whatever_the_batches(head):
     model, call = tiny_model(head), CALLS[head]
     texts = [f"{'it is ' * length}{length}" for length in (9, 1, 30, 10, 9, 2)]
     alone = torch.stack([call(model, text) for text in texts])
-    with refzoo.capture(model.module, "pool") as seen:
+    close(call(model, texts), alone)
+    with refzoo.capture(model.module, "pool") as seen, pytest.warns(UserWarning, match="padded on the right"):
         close(call(model, np.array(texts)), alone)
     assert 1 < len(seen["pool"]) < len(texts)
     close(call(model, iter(texts), batch_size=1), alone)

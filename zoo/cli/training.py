@@ -88,7 +88,7 @@ def finetune(
     class_weights: Annotated[list[str] | None, Option(help="balanced, or LABEL=NUMBER.")] = None,
     adapter_only: Annotated[bool, Option("--adapter-only", help="Write the LoRA without its base.")] = False,
     log_with: Annotated[list[str] | None, Option(help="A tracker of accelerate's, such as tensorboard.")] = None,
-    epochs: Annotated[int | None, Option(help="By default 30 for head, else 3.")] = None,
+    epochs: Annotated[int | None, Option(help="By default 30 for head, else 3, or 6 with --shuffle-options.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. The default suits the method.")] = None,
     head_lr: Annotated[float | None, Option(help="That of a head under lora or full.")] = None,
     batch_size: Annotated[int, Option(help="Rows in one step, over all processes.")] = 8,

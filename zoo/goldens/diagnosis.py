@@ -372,6 +372,8 @@ class Diagnosis:
             factors = (math.exp(shift), max(1 + shift, 0.01))
             steps = [self._try(_scaled(best.trial, factor)) for factor in factors]
             step = min(steps, key=lambda outcome: outcome.error)
+            if not step.error < FIT_PROGRESS * best.error and _overshoots(step, best):
+                step = self._try(_scaled(best.trial, math.exp(shift / 2)))
             if not step.error < FIT_PROGRESS * best.error:
                 break
             previous = best
@@ -403,6 +405,13 @@ def _number(trial: Trial) -> float:
 
 def _scaled(trial: Trial, factor: float) -> Trial:
     return trial._replace(value=_number(trial) * factor)
+
+
+def _overshoots(step: Outcome, start: Outcome) -> bool:
+    """Whether the residual has turned round, so that the right value lies between the two."""
+    if step.residual is None or start.residual is None or step.residual.shape != start.residual.shape:
+        return False
+    return bool(step.residual @ start.residual < 0)
 
 
 def _secant_shift(best: Outcome, previous: Outcome) -> float | None:

@@ -15,11 +15,16 @@ from .base_task import ClassWeights
 
 class MethodDefaults(NamedTuple):
     epochs: int
+    shuffled_epochs: int  # A backbone takes longer to learn to read the options than to learn their places.
     lr: float
 
 
 # These suit a few hundred rows.
-DEFAULTS = {"head": MethodDefaults(30, 1e-3), "lora": MethodDefaults(3, 2e-4), "full": MethodDefaults(3, 2e-5)}
+DEFAULTS = {
+    "head": MethodDefaults(30, 30, 1e-3),
+    "lora": MethodDefaults(3, 6, 2e-4),
+    "full": MethodDefaults(3, 6, 2e-5),
+}
 NEW_HEAD_LR = 1e-3
 TRAINED_HEAD_LR = 1e-4
 LARGEST_RATE = 1e30
@@ -120,7 +125,8 @@ class Recipe:
         else:
             lr = self.lr or defaults.lr
             head_lr = self.head_lr or max(lr, usual_head_lr)
-        epochs = self.epochs or (None if self.max_steps else defaults.epochs)
+        usual_epochs = defaults.shuffled_epochs if self.shuffle_options else defaults.epochs
+        epochs = self.epochs or (None if self.max_steps else usual_epochs)
         return replace(self, epochs=epochs, lr=lr, head_lr=head_lr)
 
     def result_settings(self) -> dict[str, object]:

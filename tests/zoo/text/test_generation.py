@@ -166,7 +166,8 @@ def test_the_command(cli, tiny):
     expected = refzoo.load(tiny("qwen3")).chat("Hi", 5)
     command = ("generate", tiny("qwen3"), "Hi", "--chat", "--max-new-tokens", 5)
     assert cli(*command).out == expected.text + "\n"
-    assert json.loads(cli(*command, "--json").out) == vars(expected)
+    unasked = {"logprobs": None, "top_logprobs": None}
+    assert json.loads(cli(*command, "--json").out) | unasked == vars(expected)
     wrong = cli("generate", tiny("decision2"), "Hi")
     assert (wrong.status, wrong.out) == (2, "")
     assert "refzoo decide" in wrong.err
