@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import refzoo
-from helpers import ROOT
+from helpers import ROOT, SMOL
 
 BIN = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 STAND_INS = {
@@ -52,7 +52,7 @@ def test_the_reference_names_all_that_is_public():
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_a_notebook(path, tmp_path, monkeypatch):
+def test_a_notebook(path, tiny, tmp_path, monkeypatch):
     def pictures(notebook):
         return sum(
             "image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ())
@@ -64,6 +64,9 @@ def test_a_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", BIN["PATH"])
     notebook = nbformat.read(path, 4)
     committed = pictures(notebook)
+    if "fine-tune" in path.name:  # On its own model it trains for half an hour.
+        for cell in notebook.cells:
+            cell.source = cell.source.replace(SMOL, str(tiny("llama"))).replace("splitlines()", "splitlines()[:16]")
     assert (
         pictures(NotebookClient(notebook, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute())
         == committed
