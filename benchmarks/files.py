@@ -82,16 +82,18 @@ def embedder():
     return path
 
 
-def qwen3_5():
-    """A BF16 folder. As in a trained model, some heads remember for long and others forget at once."""
-    path = HOME / "qwen3_5"
-    if not path.exists():
-        module = tiny_model("qwen3_5", **QWEN3_5).module
-        for name, weight in module.named_parameters():
-            if name.endswith("A_log"):
-                weight.data = torch.linspace(-6, 3, len(weight))
-        refzoo.LanguageModel(module, qwen_sized_tokenizer()).save(path, "bf16")
-    return path
+def qwen3_5(kind=None):
+    """Like `qwen`. As in a trained model, some heads remember for long and others forget at once."""
+    path = HOME / (f"qwen3_5-{kind}.gguf" if kind else "qwen3_5")
+    if path.exists():
+        return path
+    if kind:
+        return refzoo.load(qwen3_5()).save(path, kind)
+    module = tiny_model("qwen3_5", **QWEN3_5).module
+    for name, weight in module.named_parameters():
+        if name.endswith("A_log"):
+            weight.data = torch.linspace(-6, 3, len(weight))
+    return refzoo.LanguageModel(module, qwen_sized_tokenizer()).save(path, "bf16")
 
 
 def cohere():

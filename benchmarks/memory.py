@@ -26,11 +26,12 @@ def measure(job, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def refzoo_load(path, packed):
+def refzoo_load(path, form):
+    """`form` is "packed" or a dtype."""
     from refzoo import load
 
     yield
-    model = load(path, packed=packed == "True")
+    model = load(path, packed=True) if form == "packed" else load(path, dtype=form)
     yield
     model.generate([1, 2, 3], 4)
     yield

@@ -15,8 +15,8 @@ from timing import interleaved, report
 def load():
     path = files.qwen("Q4_K_M")
     jobs = {
-        "dense": ("refzoo_load", False),
-        "packed": ("refzoo_load", True),
+        "dense": ("refzoo_load", "float32"),
+        "packed": ("refzoo_load", "packed"),
         "transformers": ("transformers_load",),
         "llama.cpp": ("llama_cpp_load",),
     }
@@ -36,7 +36,10 @@ def load():
         else:
             report_peaks(f"{name}, Q4_K_M", stages, "the file", path.stat().st_size)
     other = files.qwen("Q8_0")
-    report_peaks("packed, Q8_0", measure("refzoo_load", other, True), "the file", other.stat().st_size)
+    report_peaks("packed, Q8_0", measure("refzoo_load", other, "packed"), "the file", other.stat().st_size)
+    for name, source in {"Q4_K_M": path, "a BF16 folder": files.qwen()}.items():
+        weights = refzoo.inspect(source).memory["bfloat16"]
+        report_peaks(f"dense bfloat16, {name}", measure("refzoo_load", source, "bfloat16"), "the weights", weights)
 
 
 def report_peaks(name, stages, base, base_bytes):

@@ -9,6 +9,7 @@ from llama_cpp import _logger, llama_cpp
 
 from refzoo.decoding import Decoded, token_stream
 from refzoo.fast.cpu.dense import ThreadedLinear
+from refzoo.ops import KeysValues
 
 _logger.set_verbose(False)
 MOST_TOKENS = 512
@@ -19,14 +20,21 @@ class Ours:
         self.model = model
 
     def start(self, ids, **bound):
-        step = self.model._step(self.model.module, [ids.shape[1]] * len(ids), MOST_TOKENS, **bound)
+        self.step = self.model._step(self.model.module, [ids.shape[1]] * len(ids), MOST_TOKENS, **bound)
         self.rows = [Decoded() for _ in ids]
-        self.stream = token_stream(step, ids.to(self.model.device), self.rows, [MOST_TOKENS] * len(ids))
+        self.stream = token_stream(self.step, ids.to(self.model.device), self.rows, [MOST_TOKENS] * len(ids))
         self.decode(1)
 
     def decode(self, steps):
         for _ in range(steps * len(self.rows)):
             next(self.stream)
+
+    def cache_bytes(self):
+        """Those that the next step reads."""
+        cache = self.step.cache
+        attended = sum(held[:, : cache.span].nbytes for held in (*cache.keys, *cache.values))
+        recurrent = [state for state in cache.states if state and not isinstance(state, KeysValues)]
+        return attended + sum(held.nbytes for state in recurrent for held in state.tensors().values())
 
 
 def our_engines(model):

@@ -18,6 +18,7 @@ from timing import interleaved, read_memory, report
 
 STEPS = 16
 TEXTS = 256
+SHAPES = ((1, 16), (8, 16), (1, 2000))  # Each is a batch and a context.
 
 
 def prompt(tokens, batch=1):
@@ -28,16 +29,18 @@ def their_model(source, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 
 
-def decode(title, engines, nbytes, shapes=((1, 16), (8, 16), (1, 2000))):
+def decode(title, engines, nbytes, shapes=SHAPES):
+    """A step reads `nbytes` of weights. The last engine is the peer."""
+    *ours, peer = engines
     for batch, context in shapes:
         for engine in engines.values():
             engine.start(prompt(context, batch))
+        read = nbytes and nbytes + engines[ours[0]].cache_bytes()
         runs = {name: partial(engine.decode, STEPS) for name, engine in engines.items()}
         seconds = interleaved(runs | {"memory": read_memory})
-        *ours, peer = engines
         work = f"Decode, {title}, batch {batch}, context {context}"
         for name in ours:
-            report(work, seconds, name, peer, batch * STEPS, nbytes=STEPS * nbytes)
+            report(work, seconds, name, peer, batch * STEPS, nbytes=STEPS * read)
 
 
 def dense():
@@ -48,10 +51,11 @@ def dense():
 
 
 def packed():
-    for kind in ("Q8_0", "Q4_K_M"):
-        path = files.qwen(kind)
-        engines = {"refzoo": Ours(refzoo.load(path, packed=True)), "llama.cpp": LlamaCpp(path)}
-        decode(kind, engines, path.stat().st_size)
+    paths = {kind: files.qwen(kind) for kind in ("Q8_0", "Q4_K_M", "IQ4_XS")}
+    paths |= {f"Qwen3.5 {kind}": files.qwen3_5(kind) for kind in ("Q8_0", "Q4_K_M")}
+    for title, path in paths.items():
+        engines = {"packed": Ours(refzoo.load(path, packed=True)), "llama.cpp": LlamaCpp(path)}
+        decode(title, engines, path.stat().st_size, SHAPES if title in ("Q8_0", "Q4_K_M") else SHAPES[:1])
         engines["llama.cpp"].close()
 
 
@@ -77,11 +81,11 @@ def decisions():
 def qwen3_5():
     model = refzoo.load(files.qwen3_5())
     theirs = their_model(files.qwen3_5())
-    engines = {"default": Ours(model), "transformers": Transformers(theirs)}
-    seconds = interleaved({name: partial(engine.start, prompt(256)) for name, engine in engines.items()})
+    engines = {"default": Ours(model), "fused": our_engines(model)["fused"], "transformers": Transformers(theirs)}
+    seconds = interleaved({name: partial(engines[name].start, prompt(256)) for name in ("default", "transformers")})
     report("Qwen3.5, prefill of 256 tokens", seconds, "default", "transformers", 256)
     nbytes = sum(weight.nbytes for weight in model.module.parameters())
-    decode("Qwen3.5 float32", engines, nbytes, shapes=((1, 16), (8, 16)))
+    decode("Qwen3.5 float32", engines, nbytes, SHAPES[:2])
     eight_questions("Qwen3.5, 8 questions on a state of 1,000 tokens", model, theirs)
 
 
@@ -106,14 +110,14 @@ def experts():
     """Four layers of Qwen3-30B-A3B in Q4_K_M."""
     path = experts_file()
     size = path.stat().st_size
-    added = measure("refzoo_load", path, True)[0]["bytes"]
+    added = measure("refzoo_load", path, "packed")[0]["bytes"]
     figures = f"refzoo {added / 1e6:,.0f} MB | the file {size / 1e6:,.0f} MB | {added / size:.2f} times the file"
     print(f"| Experts, peak memory added by a packed load | {figures} |  |", flush=True)
 
     model = refzoo.load(path, packed=True)
     require_spread(model)
-    engines = {"refzoo": Ours(model), "llama.cpp": LlamaCpp(path)}
-    decode("experts in Q4_K_M", engines, nbytes=0, shapes=((1, 16), (8, 16)))
+    engines = {"packed": Ours(model), "llama.cpp": LlamaCpp(path)}
+    decode("experts in Q4_K_M", engines, nbytes=0, shapes=SHAPES[:2])
     engines["llama.cpp"].close()
 
 
@@ -182,4 +186,4 @@ def cuda():
         "eager": Ours(refzoo.load(files.qwen(), "cuda", "bf16")),
         "transformers": Transformers(their_model(files.qwen(), torch.bfloat16).cuda()),
     }
-    decode("bfloat16 on CUDA", engines, nbytes=0, shapes=[(1, 16)])
+    decode("bfloat16 on CUDA", engines, nbytes=0, shapes=SHAPES[:1])

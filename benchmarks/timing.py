@@ -49,16 +49,16 @@ def read_memory():
 
 
 def report(work, seconds, ours, peer, count=None, unit="tokens", nbytes=None):
-    """`count` units are done in one run, which reads `nbytes` of weights. The ratio is the peer's time over ours."""
+    """`count` units are done in one run, which reads `nbytes`. The ratio is the peer's median time over ours."""
+    typical = {name: statistics.median(times) for name, times in seconds.items()}
 
     def figure(name):
-        typical = statistics.median(seconds[name])
-        return f"{name} {count / typical:.1f} {unit}/s" if count else f"{name} {typical:.3g} s"
+        return f"{name} {count / typical[name]:.1f} {unit}/s" if count else f"{name} {typical[name]:.3g} s"
 
     ratios = [theirs / own for own, theirs in zip(seconds[ours], seconds[peer], strict=True)]
     share = ""
     if nbytes:
-        bandwidth = _memory().nbytes / statistics.median(seconds["memory"])
-        share = f"{nbytes / statistics.median(seconds[ours]) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+        bandwidth = _memory().nbytes / typical["memory"]
+        share = f"{nbytes / typical[ours] / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+    spread = f"{typical[peer] / typical[ours]:.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
     print(f"| {work} | {figure(ours)} | {figure(peer)} | {spread} | {share} |", flush=True)

@@ -1,5 +1,7 @@
 """Progress bars, on standard error. TQDM_DISABLE=1 turns them off."""
 
+import os
+import sys
 from collections.abc import Iterable
 from typing import NoReturn, TypeVar, overload
 
@@ -21,3 +23,9 @@ def progress(title: str, unit: str, items: Iterable[Item] | None = None, /, **op
     """
     units = {"unit": "B", "unit_scale": True} if unit == "bytes" else {"unit": f" {unit}"}
     return tqdm(items, title, delay=2, mininterval=0.5, leave=False, **units, **options)  # type: ignore[call-overload]
+
+
+def say(line: str) -> None:
+    """For a wait whose end cannot be foreseen, and which so has no bar."""
+    if not os.environ.get("TQDM_DISABLE"):
+        tqdm.write(line, file=sys.stderr)

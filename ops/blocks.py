@@ -2,7 +2,7 @@
 
 All the common formats are one formula, value = d · scale · code − d_min · minimum. A block has one d,
 and perhaps one d_min. The K formats add a small integer scale, and perhaps a minimum, for each group
-of 16 or 32 codes.
+of 16 or 32 codes. In the IQ4 formats, four bits choose the code from sixteen unevenly spaced levels.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,7 @@ PLAIN_TYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 class Fields(NamedTuple):
@@ -36,6 +37,7 @@ class Fields(NamedTuple):
     d_min: Tensor | None = None  # float32 [N, 1]
     scales: Tensor | None = None  # int8 or uint8 [N, groups]
     minimums: Tensor | None = None  # uint8 [N, groups]
+    levels: tuple[int, ...] | None = None  # Where there are any, `codes` holds places among them.
 
 
 def block_size(kind: str) -> tuple[int, int]:
@@ -116,8 +118,20 @@ def q6_k(blocks: Tensor) -> Fields:
     return Fields((unpack(low, 4, 64) | unpack(high, 2, 32) << 4) - 32, half(d), scales=scales.view(torch.int8))
 
 
+def iq4_nl(blocks: Tensor) -> Fields:
+    d, low = blocks.split([2, 16], 1)
+    return Fields(unpack(low, 4, 16), half(d), levels=IQ4_LEVELS)
+
+
+def iq4_xs(blocks: Tensor) -> Fields:
+    d, scales_high, scales_low, low = blocks.split([2, 2, 4, 128], 1)
+    scales = (unpack(scales_low, 4, 1) | unpack(scales_high, 2, 1) << 4) - 32
+    return Fields(unpack(low, 4, 16), half(d), scales=scales, levels=IQ4_LEVELS)
+
+
 FORMATS: dict[str, Callable[[Tensor], Fields]] = {
-    split.__name__.upper(): split for split in (q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k)
+    split.__name__.upper(): split
+    for split in (q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs)
 }
 
 
@@ -143,7 +157,9 @@ def dequantize(data: Tensor, kind: str) -> Tensor:
 
 def values_of(fields: Fields) -> Tensor:
     """float32 [N, groups, values in a group]."""
-    codes, d, d_min, scales, minimums = fields
+    codes, d, d_min, scales, minimums, levels = fields
+    if levels:
+        codes = d.new_tensor(levels).index_select(0, codes.int().flatten()).view(codes.shape)
     steps = d if scales is None else d * scales
     values = codes.float().unflatten(1, (steps.shape[1], -1)).mul_(steps[..., None])
     if d_min is not None:

@@ -20,6 +20,14 @@ def pytest_terminal_summary(terminalreporter):
         report.longrepr = ("tests", None, reason)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """What is timed on a machine that is busy with tests must not be remembered for its user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REFZOO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The path of a tiny checkpoint, written once: tiny("qwen3") is a folder, tiny("qwen3", "q8_0") a GGUF."""

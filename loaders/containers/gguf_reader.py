@@ -43,6 +43,8 @@ SHORT_FACTORS = "rope_factors_short.weight"
 LONG_FACTORS = "rope_factors_long.weight"
 # These are part of the config, which must be readable where no weights are downloaded.
 CONFIG_TENSORS = (ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS)
+PAST_THE_END = "the header runs past its end, so the file is cut short or corrupt; download it again"
+CUT = "the file was cut while it was open; load it again"
 
 
 class ValueType(NamedTuple):
@@ -108,11 +110,9 @@ class _Cursor:
 
     def take(self, count: int) -> bytes:
         self.left -= count
-        if self.left < 0:
-            raise RefzooError("the header runs past its end, so the file is cut short or corrupt; download it again")
+        require(self.left >= 0, PAST_THE_END)
         taken = self.file.read(count)
-        if len(taken) < count:
-            raise RefzooError("the file was cut while it was open; load it again")
+        require(len(taken) == count, CUT)
         return taken
 
     def unsigned(self, nbytes: int) -> int:
@@ -128,6 +128,22 @@ class _Cursor:
 
     def string(self) -> str:
         return self.take(self.unsigned(8)).decode(errors="replace")
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, and a call of `string` for each would take three times as long."""
+        read = self.file.read
+        texts = []
+        left = self.left
+        end = self.file.tell() + left
+        for _ in range(count):
+            length = int.from_bytes(read(8), "little")
+            left -= 8 + length
+            if left < 0:
+                raise RefzooError(PAST_THE_END)
+            texts.append(read(length).decode(errors="replace"))
+        require(self.file.tell() + left == end, CUT)
+        self.left = left
+        return texts
 
     def count(self, what: str, least_bytes: int) -> int:
         count = self.unsigned(8)
@@ -156,7 +172,7 @@ class _Cursor:
             return np.frombuffer(self.take(self.unsigned(8) * dtype.itemsize), dtype), value_type
         count = self.count("items in a list", least_bytes=8)
         if item_kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)], value_type
+            return self.strings(count), value_type
         arrays = [self.array(depth + 1) for _ in range(count)]
         inner = tuple(inner_type for _, inner_type in arrays)
         return [values for values, _ in arrays], value_type._replace(inner=inner)

@@ -1,5 +1,6 @@
 """Text to token ids and back, and a tokenizer's files in a folder."""
 
+import pickle
 import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -26,9 +27,14 @@ MAX_TOKENS_PER_CHARACTER = 6
 class GgufRecord(NamedTuple):
     """What a tokenizer's GGUF said, so that saving it can say again what is still true."""
 
-    keys: dict[str, Any]  # All of the file's `tokenizer.*` keys.
+    pickled_keys: bytes  # As Python's strings, a large vocabulary would take six times the memory.
     end_ids: tuple[int, ...]  # As they were loaded.
     implied_end_ids: tuple[int, ...]  # Those that llama.cpp's rules added to the list that refzoo wrote there.
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """All of the file's `tokenizer.*` keys."""
+        return dict(pickle.loads(self.pickled_keys))
 
 
 @dataclass(repr=False, eq=False)

@@ -1,6 +1,7 @@
 """A tokenizer from a GGUF's metadata, and back."""
 
 import json
+import pickle
 import re
 import warnings
 from typing import Any
@@ -56,7 +57,7 @@ def read_tokenizer(file: Gguf) -> Tokenizer:
     implied = tuple(end for end in found if end is not None and end not in tokenizer.end_ids)
     tokenizer.end_ids += implied
     keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
-    tokenizer.gguf = GgufRecord(keys, tokenizer.end_ids, implied)
+    tokenizer.gguf = GgufRecord(pickle.dumps(keys), tokenizer.end_ids, implied)
     return tokenizer
 
 

@@ -29,7 +29,7 @@ def expected(key):
     return load_file(FAMILY / "logits.safetensors")[key]
 
 
-@pytest.mark.filterwarnings("ignore:Qwen advises", "ignore:the fused step gives way")
+@pytest.mark.filterwarnings("ignore:Qwen advises")
 @each("moe", "moe_mixed", "sliding", "mistral", "longrope", "qwen2")
 def test_generation(case, device):
     is_long = "longrope" in case["model"] and len(case["prompt_ids"]) > 256

@@ -180,8 +180,12 @@ def test_a_pooled_head_is_the_same_padded_alone_and_saved(family, head, tmp_path
         same_logits(outputs(loaded), outputs(model))
 
 
-def test_fused_equals_the_modules_or_says_that_it_gives_way(family):
+@pytest.mark.parametrize("packed", [False, True])
+def test_fused_equals_the_modules_or_says_that_it_gives_way(family, packed, tmp_path):
     model = under("text", family)
+    if packed:
+        low = model.save(tmp_path / "low.gguf", "q8_0") if fits_a_gguf(model) else model.save(tmp_path / "low", "bf16")
+        model = refzoo.load(low, packed=True, fused=False)
     expected = model.generate(PROMPTS, 6)
     model.fused = True
     with warnings.catch_warnings(record=True) as said:

@@ -130,6 +130,7 @@ def test_dequantised_blocks_equal_ggmls_c_code(kind):
 
 
 def test_the_common_types_are_written_in_torch():
-    assert {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"} == FORMATS.keys()
+    common = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
+    assert set(common.split()) == FORMATS.keys()
     assert all(map(can_dequantize, BLOCK_TYPES))
     assert not can_dequantize("Q8_1")

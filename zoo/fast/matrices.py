@@ -1,10 +1,12 @@
 """A weight matrix that stays packed, and gives its products, or its values a piece at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,9 @@ from refzoo.ops.blocks import dequantize
 from .cpu.tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
 
 VALUES_IN_A_PRODUCT = 2**21  # So many are dequantised at once for PyTorch's product.
+ALIGNMENT = 64  # No vector then lies across two lines of the cache.
+FEWEST_TO_TIME = 2**18  # On fewer weights, PyTorch's calls alone take longer than the kernel.
+LARGEST_TO_TIME = 512  # A larger batch goes the way that this one does.
 
 
 class Descriptor(NamedTuple):
@@ -68,10 +73,6 @@ class Matrix:
         has_kernel = self.device.type == "cpu" and self.kind in ("F16", "BF16")
         return Descriptor(self.parts[0], None, None, self.rows, self.columns) if has_kernel else None
 
-    def kernel_is_faster(self, batch: int) -> bool:
-        """Whether the kernel beats dequantising a piece at a time for PyTorch's product."""
-        return batch <= 24
-
     def values(self, start: int, stop: int) -> Tensor:
         """Float32 [stop − start, columns]. `start` is a multiple of LANES."""
         return dequantize(self.parts[0][start:stop], self.kind).float()
@@ -80,30 +81,53 @@ class Matrix:
         return dequantize(self.parts[0].index_select(0, ids), self.kind).float()
 
     def pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
-        for rows, piece in self._stored_pieces(values):
+        for rows, piece in self._stored_pieces(self.rows, values):
             yield rows, piece if self.column_order is None else piece[:, self.column_order]
 
-    def _stored_pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
+    def _stored_pieces(self, rows: int, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
         step = self.piece_rows(values)
-        for start in range(0, self.rows, step):
-            yield slice(start, start + step), self.values(start, min(start + step, self.rows))
+        for start in range(0, rows, step):
+            yield slice(start, start + step), self.values(start, min(start + step, rows))
 
     def multiply(self, x: Tensor) -> Tensor:
         """x [n, columns] · Wᵀ, in float32 or float64."""
         if self.column_order is not None:
             x = torch.empty_like(x).index_copy_(1, self.column_order, x)
-        y = x.new_empty(len(x), self.rows)
-        descriptor = self.descriptor
-        if descriptor and x.dtype == torch.float32 and self.kernel_is_faster(len(x)):
-            from .cpu.program import Program
+        if self.descriptor and x.dtype == torch.float32 and self._kernel_is_faster(len(x)):
+            return self._kernel_product(x, self.rows)
+        return self._torch_product(x, self.rows)
 
-            program = Program()
-            program.product(self.kind, descriptor, x.contiguous(), y)
-            program.run()
-        else:
-            for rows, piece in self._stored_pieces():
-                torch.mm(x, piece.to(x.dtype).T, out=y[:, rows])
+    def _kernel_product(self, x: Tensor, rows: int) -> Tensor:
+        """With the matrix's first `rows` rows."""
+        from .cpu.program import Program
+
+        assert self.descriptor
+        y = x.new_empty(len(x), rows)
+        program = Program()
+        program.product(self.kind, self.descriptor._replace(rows=rows), x.contiguous(), y)
+        program.run()
         return y
+
+    def _torch_product(self, x: Tensor, rows: int) -> Tensor:
+        y = x.new_empty(len(x), rows)
+        for part, piece in self._stored_pieces(rows):
+            torch.mm(x, piece.to(x.dtype).T, out=y[:, part])
+        return y
+
+    def _kernel_is_faster(self, batch: int) -> bool:
+        """Timed on this machine, on one piece of such a matrix and a batch of about this size."""
+        from .cpu.races import kernel_wins
+
+        if self.rows * self.columns < FEWEST_TO_TIME:
+            return True
+        rows = min(self.rows, self.piece_rows(VALUES_IN_A_PRODUCT))
+        timed_batch = min(2 ** (batch - 1).bit_length(), LARGEST_TO_TIME)
+
+        def runners() -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
+            x = torch.ones(timed_batch, self.columns, dtype=torch.float32, device="cpu")
+            return partial(self._kernel_product, x, rows), partial(self._torch_product, x, rows)
+
+        return kernel_wins(f"{self.kind} {rows}x{self.columns} batch {timed_batch}", runners)
 
 
 class TiledMatrix(Matrix):
@@ -122,24 +146,18 @@ class TiledMatrix(Matrix):
         words, halves, smalls = self.parts
         return Descriptor(words, halves, smalls, self.rows, self.columns)
 
-    def kernel_is_faster(self, batch: int) -> bool:
-        from .cpu.block_kernels import WIDE
-
-        # With AVX-512's registers the kernel runs near the processor's peak, on any batch.
-        return batch <= 64 or WIDE == 8
-
     def values(self, start: int, stop: int) -> Tensor:
-        from .cpu.block_kernels import values_kernel
-        from .cpu.program import Op, Program
+        from .cpu.block_kernels import unpacking_kernel
+        from .cpu.instructions import unpack
+        from .cpu.program import Program
 
         count = stop - start
-        # With an odd number of cache lines between them, columns do not evict each other.
-        lines = math.ceil(count / LANES) | 1
+        tiles = math.ceil(count / LANES)
+        lines = tiles | 1  # With an odd number of cache lines between them, columns do not evict each other.
         out = torch.empty(self.columns, lines * LANES, dtype=torch.float32)
         program = Program()
-        program.add(
-            Op.KERNEL, values_kernel(self.kind).address, self.descriptor, start, out, lines * LANES, count, 0, 0
-        )
+        kernel = unpacking_kernel(self.kind)
+        program.add(unpack, kernel.address, self.descriptor, start // LANES, tiles, self.columns, out, lines)
         program.run()
         return out[:, :count].T
 
@@ -151,6 +169,25 @@ class TiledMatrix(Matrix):
                 raise IndexError(f"the id {token} is outside the embedding's {self.rows} rows")
             row.copy_(self.values(token - token % LANES, token + 1)[-1])
         return rows[places]
+
+
+def allocate_together(weights: Iterable[Stored], device: torch.device) -> dict[Stored, tuple[Tensor, ...]]:
+    """Memory for the parts of all the matrices. Taken one by one, it would have holes where the reading was done."""
+    if device.type != "cpu":
+        return {weight: Matrix.allocate(weight, device) for weight in weights}
+    wanted = {weight: matrix_class(weight, device).allocate(weight, torch.device("meta")) for weight in weights}
+    # For so large a block, NumPy asks for huge pages, which are faster both to fill and to read.
+    free = np.empty(sum(part.nbytes + ALIGNMENT for parts in wanted.values() for part in parts), np.uint8)
+
+    def take(like: Tensor) -> Tensor:
+        nonlocal free
+        if not like.nbytes:
+            return torch.empty(like.shape, dtype=like.dtype, device=device)
+        start = -free.ctypes.data % ALIGNMENT
+        _gap, taken, free = np.split(free, [start, start + like.nbytes])
+        return torch.from_numpy(taken).view(like.dtype).view(like.shape)
+
+    return {weight: tuple(map(take, parts)) for weight, parts in wanted.items()}
 
 
 def matrix_class(stored: Stored, device: torch.device) -> type[Matrix]:

@@ -1,6 +1,7 @@
 """Modules whose weight stays packed, and putting them into a model that is about to be loaded."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,7 +16,7 @@ from refzoo.ops.errors import require
 from refzoo.ops.norms import at_least_float32
 
 from .adapted import AdaptedMatrix
-from .matrices import Matrix, matrix_class
+from .matrices import Matrix, allocate_together, matrix_class
 from .read_only import READ_ONLY, ReadOnly, StandIn, guard_optimizers
 
 STAND_IN = "packed_weight"
@@ -151,18 +152,27 @@ def packed_bytes(planned: Plan, dtype: torch.dtype, device: torch.device) -> int
     return dense_bytes(planned.module, dtype) - as_dense * dtype.itemsize + as_packed + updates
 
 
+def _warn_of_slow_types(matrices: Collection[Matrix]) -> None:
+    slow = [matrix.kind for matrix in matrices if matrix.device.type == "cpu" and not matrix.descriptor]
+    if slow:
+        kinds = ", ".join(sorted(set(slow)))
+        cause = f"there is no kernel for {kinds}, so {len(slow)} of {len(matrices)} matrices are unpacked at every step"
+        advice = "leave out packed, or use a file in Q4_K_M, IQ4_XS or Q8_0"
+        warnings.warn(f"{cause}, which is very slow; {advice}", stacklevel=2)
+
+
 def pack(planned: Plan, dtype: torch.dtype, device: torch.device) -> None:
     """Reads the matrices of a module on the meta device. Tied layers share one."""
     guard_optimizers()
     layers = list(_packable(planned.module, planned.stored))
     weights = dict.fromkeys(packable.weight for packable in layers)
-    # All the memory is taken first. Between thousands of matrices, the holes that reading leaves would add up.
-    parts = {weight: matrix_class(weight, device).allocate(weight, device) for weight in weights}
+    parts = allocate_together(weights, device)
     matrices = {}
     with progress("Packing", "bytes", total=sum(weight.nbytes for weight in weights)) as bar:
         for weight in weights:
             matrices[weight] = matrix_class(weight, device)(weight, device, parts[weight])
             bar.update(weight.nbytes)
+    _warn_of_slow_types(matrices.values())
     for name, layer, packed_class, weight in layers:
         matrix = matrices[weight]
         if name in planned.updates:

@@ -3,18 +3,18 @@
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from llvmlite import binding, ir
 from safetensors.torch import load_file
 
 import refzoo
 from helpers import ARCHITECTURES, DEVICES, FIXTURES, SMOL, close, needs_fixtures, nmse, noise, outputs
 from refzoo.batching import pad_right
-from refzoo.fast.cpu import block_kernels, dense
+from refzoo.fast.cpu import dense
 from refzoo.fast.cpu.fused_step import FusedStep
 from refzoo.fast.cpu.tiles import LAYOUTS
 from refzoo.fast.cuda.graph_step import GraphStep
@@ -29,9 +29,9 @@ from training_data import CHATS
 PROMPTS = [[5, 6, 7, 8, 9], [300], [1, 2]]
 
 
-@pytest.mark.parametrize("kind", [*LAYOUTS, "F16", "BF16", "IQ4_XS"])
+@pytest.mark.parametrize("kind", [*LAYOUTS, "F16", "BF16", "IQ3_S"])
 @pytest.mark.parametrize("rows", [1, 17, 70])
-def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, kind, rows):
+def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, monkeypatch, kind, rows):
     torch.manual_seed(rows)
     values, size = block_size(kind)
     blocks = torch.randint(256, (200 * rows * 512 // values, size), dtype=torch.uint8)
@@ -44,7 +44,8 @@ def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, kind, rows):
     )
     assert torch.equal(torch.cat([piece for _, piece in matrix.pieces(32 * 512)]), dense)
     assert torch.equal(matrix.look_up(ids := torch.tensor([rows - 1, 0, rows // 2, 0])), dense[ids])
-    for batch in (1, 2, 3, 11, 400):
+    for batch, by_kernel in product((1, 2, 3, 4, 11, 400), (True, False)):
+        monkeypatch.setattr(matrix, "_kernel_is_faster", lambda batch, choice=by_kernel: choice)
         x = torch.randn(batch, 512)
         # A float32 sum's error scales with the size of its terms, however small the result.
         assert ((matrix.multiply(x) - x.double() @ dense.double().T).abs() <= 1e-6 * (x.abs() @ dense.abs().T)).all()
@@ -66,26 +67,6 @@ def test_threaded_rows_equal_the_plain_layer(monkeypatch, threads, rows):
     dense.speed_up_rows(layer)
     assert type(layer) is dense.ThreadedLinear
     torch.testing.assert_close(results(), expected)
-
-
-@pytest.mark.parametrize("kind", LAYOUTS)
-def test_the_kernels_compile_for_arm(kind):
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5), "kernel")
-    reader = block_kernels.TileReader(
-        builder := ir.IRBuilder(function.append_basic_block()), LAYOUTS[kind], *function.args[:2], alone=True
-    )
-    block_kernels.emit_product([reader], 4, *function.args[2:])
-    block_kernels.emit_values(reader, *function.args[2:4])
-    builder.ret_void()
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    assembly = (
-        binding.Target.from_triple("aarch64-linux-gnu")
-        .create_target_machine()
-        .emit_assembly(binding.parse_assembly(str(module)))
-    )
-    assert "fmla" in assembly
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -143,7 +124,11 @@ def run_steps(step, prompts, count=4):
 @pytest.mark.parametrize("quant", ["f32", "bf16", "q5_0"])
 @pytest.mark.parametrize(
     ("architecture", "changes"),
-    [("qwen3", {}), ("llama", {"attention_bias": True, "mlp_bias": True}), ("cohere_asr", {})],
+    [
+        ("qwen3", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("cohere_asr", {}),
+    ],
 )
 def test_the_fused_step_equals_the_modules(tmp_path, architecture, changes, quant, threads, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
@@ -158,8 +143,26 @@ def test_the_fused_step_equals_the_modules(tmp_path, architecture, changes, quan
         assert fused.fusion
 
 
-def test_the_fused_step_gives_way_to_hooks_and_comes_back():
-    model = tiny_model("qwen3", rope=RopeConfig(width=32))
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("quant", ["f32", "q5_0"])
+@pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_5_moe"])
+def test_the_fused_delta_net_is_as_exact_as_the_modules(tiny, architecture, quant, threads, request):
+    """Its gated norm magnifies float32's rounding, so both are measured against float64."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    path = tiny(architecture, quant)
+    module = refzoo.load(path, packed=True).module
+    exact = run_steps(refzoo.CachedStep(refzoo.load(path, dtype="float64").module, [5, 1, 2]), PROMPTS)
+    fused = FusedStep(module, [5, 1, 2], pytest.fail)
+    their_error = nmse(run_steps(refzoo.CachedStep(module, [5, 1, 2]), PROMPTS), exact)
+    our_error = nmse(run_steps(fused, PROMPTS), exact)
+    assert our_error < 4 * their_error < 1e-9
+    assert fused.fusion
+
+
+@pytest.mark.parametrize(("architecture", "changes"), [("qwen3", {"rope": RopeConfig(width=32)}), ("qwen3_5", {})])
+def test_the_fused_step_gives_way_to_hooks_and_comes_back(architecture, changes):
+    model = tiny_model(architecture, **changes)
     expected = model.generate("It is", 40, temperature=2, seed=0)
     model.fused = True
     stream = model.stream("It is", 40, temperature=2, seed=0)
@@ -205,8 +208,8 @@ def test_goldens_lora_and_saving_work_on_a_packed_model(tiny, tmp_path):
 
 def test_compiled_code_is_cached_between_runs(tiny):
     refzoo.load(tiny("qwen3", "q8_0"), packed=True).generate("It is", 3)
-    script = "from refzoo.fast.cpu import block_kernels as k, instructions as i;"
-    script += "print(k.product_kernel('Q8_0', 1).cache_hits, i.work.cache_hits)"
+    script = "from refzoo.fast.cpu import block_kernels as k, instructions as i, program as p;"
+    script += "print(k.row_kernel('Q8_0').cache_hits, p.compiled(i.norm).cache_hits)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "1"]
 
 

@@ -78,8 +78,10 @@ def add_hook(expert):
     ],
 )
 @pytest.mark.parametrize("steps_before", [1, 4])
-def test_an_edit_to_one_expert_is_seen(edit, reasons, steps_before):
-    module = tiny_model("qwen3_moe").module
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_moe"])
+def test_an_edit_to_one_expert_is_seen(architecture, edit, reasons, steps_before):
+    """In Qwen3.5, a step that gives way half done has already moved a recurrent state."""
+    module = tiny_model(architecture).module
     pair = Pair(module)
     pair.agree(steps_before)
     edit(module.model.layers[1].mlp.experts[4])

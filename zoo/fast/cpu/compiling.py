@@ -6,11 +6,32 @@ from typing import Any
 
 import numba
 from llvmlite import binding
+from numba.core import event
 from numba.core.registry import cpu_target
 
+from refzoo.loaders.progress import say
 from refzoo.ops.errors import require
 
 SUMS = {"reassoc", "contract"}  # A sum may be reordered, but NaN and infinity keep their meaning.
+# A helper of the kernels. It is compiled as a part of each that calls it.
+helper = numba.njit(error_model="numpy", fastmath=SUMS)
+
+
+class _Announcer(event.Listener):
+    """Says once that numba is compiling. Code that comes from its cache goes through no pass of the compiler."""
+
+    has_spoken = False
+
+    def on_start(self, started: event.Event) -> None:
+        if not self.has_spoken:
+            self.has_spoken = True
+            say("Compiling the kernels that this model needs. They are kept for the next run.")
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+_ANNOUNCER = _Announcer()
 
 
 def c_function(function: Callable[..., int | None], signature: Any, reorder_sums: bool = False) -> Any:
@@ -20,11 +41,18 @@ def c_function(function: Callable[..., int | None], signature: Any, reorder_sums
     """
     require(not numba.config.DISABLE_JIT, "the packed and fused kernels must be compiled; unset NUMBA_DISABLE_JIT")
     options = {"error_model": "numpy", "fastmath": SUMS if reorder_sums else False}
-    try:
-        return numba.cfunc(signature, cache=True, **options)(function)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-        # No folder can be written, the disk is full, or the cache is damaged. Each run then compiles for itself.
-        return numba.cfunc(signature, cache=False, **options)(function)
+    with event.install_listener("numba:run_pass", _ANNOUNCER):
+        try:
+            return numba.cfunc(signature, cache=True, **options)(function)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+            # No folder can be written, the disk is full, or the cache is damaged. Each run then compiles for itself.
+            return numba.cfunc(signature, cache=False, **options)(function)
+
+
+def target() -> tuple[str, str, str]:
+    """The system, the processor and the features that numba compiles for."""
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, name, features
 
 
 def _assembly(function: str) -> str:
@@ -33,14 +61,17 @@ def _assembly(function: str) -> str:
     The target's list of features would not tell as much. The NUMBA_CPU variables change it, the processor's name
     implies more features, and turning one off also turns off those that build on it.
     """
-    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    triple, name, features = target()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu=name, features=features)
     return machine.emit_assembly(binding.parse_assembly(function))
 
 
 _WIDEN_HALF = "define float @probe(half %x) { %y = fpext half %x to float  ret float %y }"
 _ADD_VECTORS = "define <16 x float> @probe(<16 x float> %x) { %y = fadd <16 x float> %x, %x  ret <16 x float> %y }"
+_ADD_BYTES = "define <64 x i8> @probe(<64 x i8> %x) { %y = add <64 x i8> %x, %x  ret <64 x i8> %y }"
 
 # Without an instruction for it, LLVM calls a routine by one of these names. numba links neither, so the call crashes.
 CONVERTS_HALVES = not any(routine in _assembly(_WIDEN_HALF) for routine in ("__extendhfsf2", "__gnu_h2f_ieee"))
 HAS_AVX512 = "zmm" in _assembly(_ADD_VECTORS)
+# x86 has an instruction that looks up this many bytes at once in a table of sixteen. It is 0 without AVX2.
+BYTES_LOOKED_UP = 64 if "zmm" in _assembly(_ADD_BYTES) else 32 if "ymm" in _assembly(_ADD_BYTES) else 0

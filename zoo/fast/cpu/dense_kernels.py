@@ -35,7 +35,7 @@ def read_weight(context: Any, kind: Any, address: Any, index: Any) -> Any:
 
 @cache
 def dense_kernel(kind: str) -> Any:
-    """Like `product_kernel`. Four rows go at once, so that memory is read in four streams and x a quarter as often."""
+    """Like `row_kernel`. Four rows go at once, so that memory is read in four streams and x a quarter as often."""
 
     def product(descriptor: int, x_address: int, y_address: int, batch: int, first: int, last: int) -> int:
         weights, _, _, rows, columns = read_integers(descriptor, 5)

@@ -1,5 +1,6 @@
 """The decode step as one call into compiled code. It gives way to the modules whenever it might differ from them."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from refzoo.steps import PREFILL_TOKENS, CachedStep
 from ..snapshot import Snapshot
 from .fusion import Fusion, Unfusable
 from .fusions import MODELS, fuse, unknown_model
+from .program import kernel_threads
 
 AGREEMENT = 1e-10  # the squared error, relative, that another order of float32 sums can explain
 
@@ -40,20 +42,19 @@ class FusedStep(CachedStep):
         elif cache.span < cache.capacity:
             if not (self._snapshot and self._snapshot.holds() and self._capacity == cache.capacity):
                 return self._fuse_afresh(ids, cache)
-            logits = self._fused_logits(ids, cache)
+            logits = self._fused_logits(ids)
             if logits is not None:
                 return logits
         return super().extend(ids, cache)
 
-    def _fused_logits(self, ids: Tensor, cache: KVCache) -> Tensor | None:
+    def _fused_logits(self, ids: Tensor) -> Tensor | None:
         """None, with the cache as it was, if there is no fusion or it meets an expert that it cannot run."""
         if not self.fusion:
             return None
-        lengths = cache.lengths.tolist()
         try:
             return self.fusion(ids)
         except Unfusable as reason:
-            cache.rewind(lengths)
+            self.fusion.undo()
             self._drop_fusion(str(reason))
             return None
 
@@ -66,18 +67,21 @@ class FusedStep(CachedStep):
             self.fusion = fuse(self.module, cache, self._snapshot.code, **self.bound)
         except Unfusable as reason:
             self._drop_fusion(str(reason))
-        lengths = cache.lengths.tolist()
-        fused = self._fused_logits(ids, cache)
-        if fused is None:
-            return super().extend(ids, cache)
-        cache.rewind(lengths)
+        fused = self._fused_logits(ids)
         fusion = self.fusion
+        if fused is None or fusion is None:
+            return super().extend(ids, cache)
+        fusion.undo()
         self.fusion = None  # It is unproven until the modules agree.
+        started = time.perf_counter()
         logits = super().extend(ids, cache)
-        if fused.shape == logits.shape and (fused - logits).square().sum() <= AGREEMENT * logits.square().sum():
-            self.fusion = fusion
-        else:
+        their_seconds = time.perf_counter() - started
+        if fused.shape != logits.shape or not (fused - logits).square().sum() <= AGREEMENT * logits.square().sum():
             self.give_way("its first step differs from theirs")
+        elif kernel_threads() < torch.get_num_threads() and fusion.seconds > their_seconds:
+            self.give_way("PyTorch's OpenMP cannot be reached, and on one thread it is slower than they are")
+        else:
+            self.fusion = fusion
         return logits
 
     def _drop_fusion(self, reason: str) -> None:

@@ -5,24 +5,44 @@ and models of each family. Whatever they do not list makes the model `Unfusable`
 """
 
 import copy
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Container
 from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from refzoo.loaders.edits import plain_class, replaced_method
-from refzoo.ops import Attention, GatedFeedForward, KeysValues, KVCache, LayerState, Placement, RMSNorm, Rotate
+from refzoo.ops import (
+    Attention,
+    GatedFeedForward,
+    KeysValues,
+    KVCache,
+    LayerState,
+    OffsetRMSNorm,
+    Placement,
+    RMSNorm,
+    Rotate,
+)
 from refzoo.ops.cache import place
 from refzoo.ops.watching import is_watched
 
 from ..matrices import Descriptor
 from ..packed import Packed
 from ..snapshot import CodeSnapshot, parts_of
-from .program import Op, Program
+from . import instructions
+from .attention_instruction import attend
+from .carried import Carried
+from .instructions import Activation
+from .program import Program
 from .restated import change_in, sources_of
 
 Kind = TypeVar("Kind", bound=nn.Module)
+ACTIVATIONS: dict[type[nn.Module], Activation] = {
+    nn.ReLU: Activation.RELU,
+    nn.SiLU: Activation.SILU,
+    nn.Sigmoid: Activation.SIGMOID,
+}
 
 
 class Unfusable(Exception):
@@ -34,6 +54,7 @@ class Fusion:
 
     start: Callable[[Tensor, Placement], None]
     logits: Tensor
+    seconds: float  # that the latest step took
 
     def __init__(self, root: nn.Module, cache: KVCache, code: CodeSnapshot) -> None:
         self.program = Program()
@@ -41,18 +62,38 @@ class Fusion:
         self.code = code
         self.batch = len(cache.lengths)
         self._earlier: list[Callable[[], None]] = []  # what runs before `program`
+        self._carried: list[Carried] = []
         self._paths: dict[nn.Module, str] = {}
         self._buffers: dict[tuple[str, int, int], Tensor] = {}
         self._checked_sources: set[str] = set()
         self.admit(root)
 
     def __call__(self, ids: Tensor) -> Tensor:
-        """An expert may turn out to be `Unfusable` only here. The cache has then taken the token."""
+        """An expert may turn out to be `Unfusable` only here. The caller must then `undo` the step."""
         self.start(ids, place(ids, cache=self.cache))
+        for carried in self._carried:
+            carried.advance()
+        started = time.perf_counter()
         for stage in self._earlier:
             stage()
         self.program.run()
+        self.seconds = time.perf_counter() - started
         return self.logits.clone()
+
+    def undo(self) -> None:
+        """Takes the latest step out of the cache, which `rewind` could not do for a recurrent state."""
+        self.cache.lengths -= 1
+        self.cache.span -= 1
+        for carried in self._carried:
+            carried.undo()
+
+    def carry(self, module: nn.Module, state: LayerState, name: str, *shape: int) -> Tensor:
+        """For a tensor of `state` that each step replaces: where the addresses of the old and the new will lie."""
+        held = state.tensors()[name]
+        is_plain = held.is_cpu and held.dtype == torch.float32 and held.shape == (self.batch, *shape)
+        self.need(is_plain, module, f"keeps a {name} that is not plain float32 of the shape {list(shape)}")
+        self._carried.append(Carried(state, name))
+        return self._carried[-1].addresses
 
     def admit(self, module: nn.Module, path: str = "") -> None:
         """Learns the paths of the module's parts, of which none may be watched or in training."""
@@ -92,6 +133,11 @@ class Fusion:
             self.need(not change, module, f"runs code from {source}, {change}")
         return cast(Kind, module)
 
+    def listed(self, module: nn.Module, kinds: Container[type[nn.Module]]) -> nn.Module:
+        """Like `exact`, for any of the `kinds`."""
+        self.need(type(module) in kinds, module, f"is a {type(module).__name__}, which it does not know")
+        return self.exact(module, type(module))
+
     def buffer(self, name: str, width: int) -> Tensor:
         """Layers share their buffers, which so stay in the processor's cache."""
         key = (name, self.batch, width)
@@ -116,7 +162,8 @@ class Fusion:
             descriptor = layer.matrix.descriptor
             if descriptor is None:
                 raise Unfusable(f"there is no kernel for {kind}")
-            self.need(layer.matrix.column_order is None, layer, "keeps its columns in another order")
+            if layer.matrix.column_order is not None and descriptor.columns == x.shape[1]:
+                x = self.gather(x, layer.matrix.column_order.argsort(), "in the file's order")
         else:
             kind = "F32"
             rows = len(layer.weight)
@@ -129,11 +176,28 @@ class Fusion:
         return y
 
     def rms_norm(self, module: nn.Module, x: Tensor, width: int, name: str = "normed", wait: bool = True) -> Tensor:
-        """Over each run of `width` channels."""
-        norm = self.exact(module, RMSNorm)
+        """Over each run of `width` channels. The weight may be kept as its offset from 1."""
+        has_offset = isinstance(module, OffsetRMSNorm)
+        norm = self.exact(module, OffsetRMSNorm) if has_offset else self.exact(module, RMSNorm)
         weight = self.weights(norm, norm.weight, width)
+        return self.scaled_norm(x, weight, norm.eps, name, offset=has_offset, wait=wait)
+
+    def scaled_norm(
+        self, x: Tensor, weight: Tensor, eps: float, name: str, offset: int = 0, mean: bool = True, wait: bool = True
+    ) -> Tensor:
+        """(offset + weight) · x / sqrt(mean(x²) + eps), over runs as long as `weight`. Without `mean`, Σx²."""
+        width = len(weight)
         y = self.buffer(name, x.shape[1])
-        self.program.add(Op.NORM, x, y, x.numel() // width, width, weight, None, float(norm.eps), wait=wait)
+        rows = x.numel() // width
+        divisor = width if mean else 1
+        self.program.add(instructions.norm, x, y, rows, width, weight, offset, divisor, None, float(eps), wait=wait)
+        return y
+
+    def gather(self, x: Tensor, chosen: Tensor, name: str, wait: bool = True) -> Tensor:
+        """x[:, chosen], in the buffer `name`."""
+        indices = chosen.flatten().long().contiguous()
+        y = self.buffer(name, len(indices))
+        self.program.add(instructions.gather, x, y, self.batch, x.shape[1], indices, len(indices), wait=wait)
         return y
 
     def layer_norm(self, module: nn.Module, x: Tensor) -> Tensor:
@@ -142,30 +206,33 @@ class Fusion:
         width = x.shape[1]
         weight, bias = (self.weights(norm, tensor, width) for tensor in (norm.weight, norm.bias))
         y = self.buffer("normed", width)
-        self.program.add(Op.NORM, x, y, self.batch, width, weight, bias, float(norm.eps))
+        self.program.add(instructions.norm, x, y, self.batch, width, weight, 0, width, bias, float(norm.eps))
         return y
 
     def activate(self, module: nn.Module, x: Tensor, partner: Tensor | None = None) -> Tensor:
         """In place, and times `partner` if that is given."""
-        is_silu = isinstance(module, nn.SiLU)
-        self.exact(module, nn.SiLU if is_silu else nn.ReLU)
+        kind = type(self.listed(module, ACTIVATIONS))
         self.need(partner is None or partner.shape == x.shape, module, "does not fit its partner's width")
-        self.program.add(Op.ACTIVATE, x, x.numel(), partner, is_silu)
+        self.program.add(instructions.activate, x, x.numel(), partner, ACTIVATIONS[kind])
         return x
 
-    def gated_feed_forward(self, module: nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def gated_feed_forward(
+        self, module: nn.Module, x: Tensor, name: str = "", residual: Tensor | None = None
+    ) -> Tensor:
         mlp = self.exact(module, GatedFeedForward)
         self.exact(mlp.gated, nn.Identity)
         gate = self.linear(mlp.gate_proj, x, "gate", wait=False)
         up = self.linear(mlp.up_proj, x, "up")
-        return self.linear(mlp.down_proj, self.activate(mlp.act_fn, gate, up), residual=residual)
+        return self.linear(mlp.down_proj, self.activate(mlp.act_fn, gate, up), name, residual)
 
     def rotate(self, module: nn.Module, x: Tensor, head_dim: int, cos: Tensor, sin: Tensor, wait: bool = True) -> None:
         """In place."""
         self.need(self.exact(module, Rotate).pairing == "half", module, "turns adjacent pairs")
         pairs = cos.shape[1]
         self.need(2 * pairs <= head_dim, module, "turns more channels than a head has")
-        self.program.add(Op.ROTATE, x, self.batch, x.shape[1] // head_dim, head_dim, pairs, cos, sin, wait=wait)
+        self.program.add(
+            instructions.rotate, x, self.batch, x.shape[1] // head_dim, head_dim, pairs, cos, sin, wait=wait
+        )
 
     def attend(
         self, module: nn.Module, q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, window: int | None = None
@@ -183,7 +250,7 @@ class Fusion:
         out = self.buffer("attended", q.shape[1])
         sizes = (self.batch, q.shape[1] // head_dim, shared, head_dim)
         strides = keys.stride()[:3]
-        self.program.add(Op.ATTEND, q, out, *sizes, float(attention.scale), lengths, keys, values, *strides, window)
+        self.program.add(attend, q, out, *sizes, float(attention.scale), lengths, keys, values, *strides, window)
         return out
 
     def attend_to_cache(
@@ -196,5 +263,7 @@ class Fusion:
         for new, held, wait in ((k, state.keys, False), (v, state.values, True)):
             _, _, shared, head_dim = held.shape
             self.need(new.shape[1] == shared * head_dim, module, "is given keys or values that do not fit the cache")
-            self.program.add(Op.STORE, new, self.batch, shared, head_dim, lengths, held, *held.stride()[:3], wait=wait)
+            self.program.add(
+                instructions.store, new, self.batch, shared, head_dim, lengths, held, *held.stride()[:3], wait=wait
+            )
         return self.attend(module, q, state.keys, state.values, lengths, window)

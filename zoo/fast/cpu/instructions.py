@@ -1,8 +1,7 @@
-"""What a thread does with a program: a table of instructions, each a row of integers, most of them addresses.
+"""The instructions of a program, apart from the mixers'. Each is compiled when a program first has it.
 
-Every thread runs every instruction on its own share of the work, and then waits for the others.
-Each instruction's function starts by naming its operands, in the order in which `Program.add` takes them.
-A name that ends in `_at` is an address, which is 0 for a tensor that is absent.
+Every thread runs every instruction on its own share of the work. An instruction starts by naming its operands, in the
+order in which `Program.add` takes them. A name that ends in `_at` is an address, which is 0 for an absent tensor.
 """
 
 import math
@@ -10,38 +9,52 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from numba import njit, types
 
-from .compiling import SUMS, c_function
-from .pointers import INTEGER_BYTES, call, floats, floats_from, integers, read_integers
-from .tiles import LANES
+from .compiling import helper
+from .pointers import FLOAT_BYTES, call, floats, floats_from, integers, read_integers
+from .tiles import LANES, RUN
 
-WIDTH = 16  # A row has this many integers: the operation, whether to wait after it, and its operands.
-compiled = njit(error_model="numpy", fastmath=SUMS)
+SMALLEST_EXPONENT = -87.0  # Below this, exp leaves float32's normal numbers.
 
 
-class Op(IntEnum):
-    KERNEL = 0
-    NORM = 1
-    ROTATE = 2
-    STORE = 3
-    ATTEND = 4
-    ACTIVATE = 5
+class Activation(IntEnum):
+    RELU = 0
+    SILU = 1
+    SIGMOID = 2
 
 
-@compiled
+@helper
 def share(count: int, thread: int, threads: int) -> tuple[int, int]:
     """Where this thread's part of `count` items starts and stops."""
     return count * thread // threads, count * (thread + 1) // threads
 
 
-@compiled
+@helper
 def add_into(target: Any, source: Any, first: int, last: int) -> None:
     for index in range(first, last):
         target[index] += source[index]
 
 
-@compiled
+@helper
+def exp_of_negative(x: np.float32) -> np.float32:
+    """Within 2e-7 of exp, for x ≤ 0. A loop over `math.exp` would not be vectorised."""
+    if not x >= SMALLEST_EXPONENT:
+        return np.float32(0) if x < 0 else x  # NaN stays NaN.
+    # exp(x) = 2ⁿ · exp(rest), where the rest is so small that eight terms of its series are enough.
+    n = np.floor(x * np.float32(math.log2(math.e)) + np.float32(0.5))
+    rest = np.float32(np.float64(x) - np.float64(n) * math.log(2))
+    series = np.float32(1)
+    for term in range(7, 0, -1):
+        series = np.float32(1) + series * (rest * np.float32(1 / term))
+    return series * np.int32((np.int32(n) + 127) << 23).view(np.float32)
+
+
+@helper
+def sigmoid(x: np.float32) -> np.float32:
+    small = exp_of_negative(-abs(x))
+    return (small if x < 0 else np.float32(1)) / (np.float32(1) + small)
+
+
 def kernel(operands: int, thread: int, threads: int) -> None:
     """Runs a matrix's kernel on a share of its tiles. Then y += bias, and residual += y, where those are given."""
     function, descriptor, x_at, y_at, batch, rows, bias_at, residual_at = read_integers(operands, 8)
@@ -58,10 +71,18 @@ def kernel(operands: int, thread: int, threads: int) -> None:
             add_into(floats_from(residual_at, item * rows), floats_from(y_at, item * rows), first, last)
 
 
-@compiled
+def unpack(operands: int, thread: int, threads: int) -> None:
+    """out [columns, stride · LANES] = Wᵀ, for `count` tiles from `origin` on. `function` is an `unpacking_kernel`."""
+    function, descriptor, origin, count, columns, out_at, stride = read_integers(operands, 7)
+    first, last = share(count, thread, threads)
+    for tile in range(first, last):
+        out = out_at + FLOAT_BYTES * LANES * tile
+        call(function, (descriptor, origin + tile, np.int64(0), columns // RUN, out, stride))
+
+
 def norm(operands: int, thread: int, threads: int) -> None:
-    """LayerNorm if there is a bias, else RMSNorm."""
-    x_at, y_at, rows, width, weight_at, bias_at, eps_at = read_integers(operands, 7)
+    """(offset + weight) · x / sqrt(Σx² / divisor + eps). With a bias it is LayerNorm, which first centres x."""
+    x_at, y_at, rows, width, weight_at, offset, divisor, bias_at, eps_at = read_integers(operands, 9)
     weight = floats(weight_at)
     eps = floats(eps_at)[0]
     first, last = share(rows, thread, threads)
@@ -78,15 +99,14 @@ def norm(operands: int, thread: int, threads: int) -> None:
         squares = np.float32(0)
         for index in range(width):
             squares += (x[index] - mean) * (x[index] - mean)
-        scale = np.float32(1 / math.sqrt(squares / width + eps))
+        scale = np.float32(1 / math.sqrt(squares / divisor + eps))
 
         for index in range(width):
-            y[index] = (x[index] - mean) * scale * weight[index]
+            y[index] = (x[index] - mean) * scale * (np.float32(offset) + weight[index])
         if bias_at:
             add_into(y, floats(bias_at), 0, width)
 
 
-@compiled
 def rotate(operands: int, thread: int, threads: int) -> None:
     """RoPE on half-split pairs, in place. x is [batch, heads, size]; cos and sin are [batch, pairs]."""
     x_at, batch, heads, size, pairs, cos_at, sin_at = read_integers(operands, 7)
@@ -101,7 +121,6 @@ def rotate(operands: int, thread: int, threads: int) -> None:
             x[pair], x[pair + pairs] = a * cos[pair] - b * sin[pair], a * sin[pair] + b * cos[pair]
 
 
-@compiled
 def store(operands: int, thread: int, threads: int) -> None:
     """Writes x [batch, heads, size] into the last slot that each row has in the cache."""
     x_at, batch, heads, size, lengths_at, cache_at, row_stride, slot_stride, head_stride = read_integers(operands, 9)
@@ -115,121 +134,31 @@ def store(operands: int, thread: int, threads: int) -> None:
             target[index] = source[index]
 
 
-@compiled
-def softmax_rows(scores: Any) -> None:
-    rows, slots = scores.shape
-    for row in range(rows):
-        top = np.float32(-np.inf)
-        for slot in range(slots):
-            top = max(top, scores[row, slot])
-        total = np.float32(0)
-        for slot in range(slots):
-            scores[row, slot] = math.exp(scores[row, slot] - top)
-            total += scores[row, slot]
-        for slot in range(slots):
-            scores[row, slot] /= total
-
-
-@compiled
-def attend(operands: int, thread: int, threads: int) -> None:
-    """One query a row and head, over as many slots as the row's length, or the last `window` of them if that is not 0.
-
-    The strides serve both keys and values.
-    """
-    (
-        queries_at,
-        out_at,
-        batch,
-        heads,
-        key_heads,
-        size,
-        scale_at,
-        lengths_at,
-        keys_at,
-        values_at,
-        row_stride,
-        slot_stride,
-        head_stride,
-        window,
-    ) = read_integers(operands, 14)
-    scale = floats(scale_at)[0]
-    group = heads // key_heads
-    head, last = share(batch * heads, thread, threads)
-    while head < last:
-        # Those of this thread's heads that share their keys and values go together, so that these are read once.
-        members = min(group - head % group, last - head)
-        row = head // heads
-        key_head = head % heads // group
-        length = integers(lengths_at)[row]
-        slots = min(length, window) if window else length
-        start = row * row_stride + key_head * head_stride + (length - slots) * slot_stride
-
-        scores = np.empty((members, slots), np.float32)
-        for slot in range(slots):
-            key = floats_from(keys_at, start + slot * slot_stride)
-            for member in range(members):
-                query = floats_from(queries_at, (head + member) * size)
-                dot = np.float32(0)
-                for index in range(size):
-                    dot += query[index] * key[index]
-                scores[member, slot] = dot * scale
-        softmax_rows(scores)
-
-        sums = np.zeros((members, size), np.float32)
-        for slot in range(slots):
-            value = floats_from(values_at, start + slot * slot_stride)
-            for member in range(members):
-                weight = scores[member, slot]
-                for index in range(size):
-                    sums[member, index] += weight * value[index]
-
-        for member in range(members):
-            out = floats_from(out_at, (head + member) * size)
-            for index in range(size):
-                out[index] = sums[member, index]
-        head += members
-
-
-@compiled
-def activate(operands: int, thread: int, threads: int) -> None:
-    """SiLU or ReLU in place, times a gate's partner if there is one."""
-    x_at, count, partner_at, is_silu = read_integers(operands, 4)
-    x = floats(x_at)
+def gather(operands: int, thread: int, threads: int) -> None:
+    """y [batch, count] = x [batch, width][:, chosen]."""
+    x_at, y_at, batch, width, chosen_at, count = read_integers(operands, 6)
+    chosen = integers(chosen_at)
     first, last = share(count, thread, threads)
-    for index in range(first, last):
-        value = x[index]
-        if is_silu:
-            value /= np.float32(1) + math.exp(-value)
-        elif value < 0:
-            value = np.float32(0)
-        if partner_at:
-            value *= floats(partner_at)[index]
-        x[index] = value
+    for row in range(batch):
+        x = floats_from(x_at, row * width)
+        y = floats_from(y_at, row * count)
+        for index in range(first, last):
+            y[index] = x[chosen[index]]
 
 
-def run_share(table: int) -> None:
-    """The table's first row is a header: the number of rows, and three of OpenMP's functions, or zeros without it."""
-    rows, get_thread, get_threads, barrier = read_integers(table, 4)
-    thread = call(get_thread, ()) if get_thread else 0
-    threads = call(get_threads, ()) if get_threads else 1
-    for index in range(1, rows):
-        row = table + INTEGER_BYTES * WIDTH * index
-        op, wait = read_integers(row, 2)
-        operands = row + INTEGER_BYTES * 2
-        if op == Op.KERNEL:
-            kernel(operands, thread, threads)
-        elif op == Op.NORM:
-            norm(operands, thread, threads)
-        elif op == Op.ROTATE:
-            rotate(operands, thread, threads)
-        elif op == Op.STORE:
-            store(operands, thread, threads)
-        elif op == Op.ATTEND:
-            attend(operands, thread, threads)
-        else:
-            activate(operands, thread, threads)
-        if wait and threads > 1:
-            call(barrier, ())
-
-
-work = c_function(run_share, types.void(types.int64))
+def activate(operands: int, thread: int, threads: int) -> None:
+    """In place, and then times a gate's partner if there is one."""
+    x_at, count, partner_at, activation = read_integers(operands, 4)
+    first, last = share(count, thread, threads)
+    x = floats_from(x_at, first)
+    for index in range(last - first):
+        if activation == Activation.SILU:
+            x[index] *= sigmoid(x[index])
+        elif activation == Activation.SIGMOID:
+            x[index] = sigmoid(x[index])
+        elif x[index] < 0:
+            x[index] = 0
+    if partner_at:
+        partner = floats_from(partner_at, first)
+        for index in range(last - first):
+            x[index] *= partner[index]

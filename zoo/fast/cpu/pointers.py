@@ -6,9 +6,11 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-I64 = ir.IntType(64)
+from .vectors import I64
+
 FLOAT_BYTES = 4
 INTEGER_BYTES = 8
+LINE_BYTES = 64  # of the processor's cache
 
 
 def _cast_to_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -31,6 +33,16 @@ def integers(context: Any, address: Any) -> Any:
 def floats_from(address: int, start: int) -> Any:
     """Like `floats`, but without the first `start` values."""
     return floats(address + FLOAT_BYTES * start)
+
+
+@intrinsic
+def address_of(context: Any, array: Any) -> Any:
+    """numba frees an array after the last mention of its name, so ask for the address in the loop that uses it."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, I64)
+
+    return types.int64(array), emit
 
 
 @intrinsic(prefer_literal=True)

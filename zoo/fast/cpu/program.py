@@ -4,19 +4,26 @@ import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numba import types
 from torch import Tensor
 
-from .block_kernels import WIDE, product_kernel
+from . import instructions
+from .block_kernels import row_kernel, unpacking_kernel
+from .compiling import c_function
 from .dense_kernels import dense_kernel
-from .instructions import WIDTH, Op, work
+from .panel_kernel import panel_kernel
+from .pointers import INTEGER_BYTES, call, read_integers
 from .tiles import LAYOUTS
 
 # An integer goes into the table as it is, None as 0, and anything else as its address.
 Operand = int | float | Tensor | Sequence["Operand"] | None
-FEWEST_FOR_WIDE = 3  # Fewer rows of x are faster one at a time than in the wide kernel.
+# An instruction takes the address of its operands, its thread, and how many threads there are.
+Instruction = Callable[[int, int, int], None]
+WIDTH = 16  # A row of the table has this many integers: the instruction, whether to wait after it, and its operands.
+FEWEST_FOR_A_PANEL = 3  # For fewer rows of x, unpacking the codes for each takes fewer instructions.
 # GOMP_parallel takes a function, its argument, the number of threads and flags.
 START_TEAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
@@ -31,36 +38,58 @@ class OpenMP(NamedTuple):
 
 @cache
 def _openmp() -> OpenMP | None:
-    """None if PyTorch was built without OpenMP."""
-    library = ctypes.CDLL(torch._C.__file__)
-
-    def address(name: str) -> int:
-        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-
+    """None if PyTorch was built without OpenMP, or its libraries do not show it, as on Windows."""
     try:
-        return OpenMP(
-            start_team=START_TEAM(address("GOMP_parallel")),
-            get_thread=address("omp_get_thread_num"),
-            get_threads=address("omp_get_num_threads"),
-            barrier=address("GOMP_barrier"),
-        )
-    except AttributeError:  # ctypes raises this for a name that the library lacks.
+        library = ctypes.CDLL(torch._C.__file__)
+        names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
+        start_team, *others = (ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
+    except (OSError, AttributeError):  # ctypes raises the second for a name that the library lacks.
         return None
+    return OpenMP(START_TEAM(start_team), *others)
+
+
+def kernel_threads() -> int:
+    """How many threads run a program."""
+    return torch.get_num_threads() if _openmp() else 1
+
+
+def _walk(table: int) -> None:
+    """The table's first row is a header: the number of rows, and three of OpenMP's functions, or zeros without it."""
+    rows, get_thread, get_threads, barrier = read_integers(table, 4)
+    thread = call(get_thread, ()) if get_thread else 0
+    threads = call(get_threads, ()) if get_threads else 1
+    for index in range(1, rows):
+        row = table + INTEGER_BYTES * WIDTH * index
+        instruction, wait = read_integers(row, 2)
+        call(instruction, (row + INTEGER_BYTES * 2, thread, threads))
+        if wait and threads > 1:
+            call(barrier, ())
+
+
+@cache
+def walker() -> Any:
+    return c_function(_walk, types.void(types.int64))
+
+
+@cache
+def compiled(instruction: Instruction) -> Any:
+    return c_function(instruction, types.void(types.int64, types.int64, types.int64), reorder_sums=True)
 
 
 class Program:
-    """A table in the form that `instructions.py` reads."""
+    """A table of instructions, each a row of integers, most of them addresses."""
 
     def __init__(self) -> None:
         self._table = array("q")
+        self._walker = walker()
         self._held: list[object] = []  # This keeps alive everything that the table points into.
         openmp = _openmp()
         functions = [openmp.get_thread, openmp.get_threads, openmp.barrier] if openmp else []
         self._add_row([0, *functions])
 
-    def add(self, op: Op, *operands: Operand, wait: bool = True) -> None:
+    def add(self, instruction: Instruction, *operands: Operand, wait: bool = True) -> None:
         """`wait=False` says that the next instruction does not read what this one writes."""
-        self._add_row([op, wait, *map(self._integer, operands)])
+        self._add_row([compiled(instruction).address, wait, *map(self._integer, operands)])
 
     def product(
         self,
@@ -75,17 +104,22 @@ class Program:
         """y [batch, rows] = x · Wᵀ + bias, and residual += y. All are contiguous float32."""
         *_tensors, rows, _columns = descriptor
         batch = len(x)
-        width = WIDE if batch >= FEWEST_FOR_WIDE else 1
-        kernel = product_kernel(kind, width) if kind in LAYOUTS else dense_kernel(kind)
-        self.add(Op.KERNEL, kernel.address, descriptor, x, y, batch, rows, bias, residual, wait=wait)
+        if kind not in LAYOUTS:
+            kernel = dense_kernel(kind)
+        elif batch < FEWEST_FOR_A_PANEL:
+            kernel = row_kernel(kind)
+        else:
+            kernel = panel_kernel()
+            descriptor = (*descriptor, unpacking_kernel(kind).address)
+        self.add(instructions.kernel, kernel.address, descriptor, x, y, batch, rows, bias, residual, wait=wait)
 
     def run(self) -> None:
         table, _ = self._table.buffer_info()
         openmp = _openmp()
         if openmp:
-            openmp.start_team(work.address, table, torch.get_num_threads(), 0)
+            openmp.start_team(self._walker.address, table, torch.get_num_threads(), 0)
         else:
-            work.ctypes(table)
+            self._walker.ctypes(table)
 
     def _add_row(self, integers: list[int]) -> None:
         self._table.extend(integers + [0] * (WIDTH - len(integers)))

@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from refzoo.ops.blocks import FORMATS, block_size
+from refzoo.ops.blocks import FORMATS, IQ4_LEVELS, block_size
 
 LANES = 16
 WORD_BITS = 32
+QUAD = 4  # Before they are packed, this many codes fill a word, with a byte each.
 RUN = 32  # This many codes fill a whole number of words, however many bits each has.
 
 
 class Layout(NamedTuple):
     bits: int
-    offset: int  # A stored code is the format's code plus this.
+    offset: int  # The kernels take a code as the format's code plus this, which is never negative.
     group: int  # This many codes share a scale.
     block: int  # This many codes share the float16 factor d.
     has_minimum: bool
+    levels: tuple[int, ...] | None = None  # Where there are any, the tiles hold places among them.
 
     @property
     def factors(self) -> int:
@@ -46,6 +48,8 @@ LAYOUTS = {
     "Q4_K": Layout(4, 0, 32, 256, True),
     "Q5_K": Layout(5, 0, 32, 256, True),
     "Q6_K": Layout(6, 32, 16, 256, False),
+    "IQ4_NL": Layout(4, 128, 32, 32, False, IQ4_LEVELS),
+    "IQ4_XS": Layout(4, 128, 32, 256, False, IQ4_LEVELS),
 }
 
 
@@ -74,37 +78,49 @@ def fill_tiles(tiles: Tiles, first_row: int, data: Tensor, kind: str) -> None:
     """Lays out `data`, the file's bytes of the rows from `first_row`, which starts a tile."""
     layout = LAYOUTS[kind]
     _, block_bytes = block_size(kind)
-    padded = F.pad(data, (0, 0, 0, -len(data) % LANES))
-    codes, d, d_min, scales, minimums = FORMATS[kind](padded.reshape(-1, block_bytes))
-    words = _pack(codes.view(torch.uint8) + layout.offset, layout.bits)
+    if len(data) % LANES:
+        data = F.pad(data, (0, 0, 0, -len(data) % LANES))
+    count = len(data) // LANES
+    own = slice(first_row // LANES, first_row // LANES + count)
+    fields = FORMATS[kind](data.reshape(-1, block_bytes))
 
-    first_tile = first_row // LANES
-    _interleave(tiles.words[first_tile:], words)
-    _interleave(tiles.halves[first_tile:], d, d_min)
+    # With a run's quads on the first axis, every step from here on is one long loop, which PyTorch does fastest.
+    by_row = fields.codes.contiguous().view(torch.int32).view(count, LANES, -1, RUN // QUAD)
+    quads = by_row.permute(3, 0, 2, 1).contiguous()
+    if layout.offset and not layout.levels:
+        quads.view(torch.uint8).add_(layout.offset)
+    tiles.words[own].view(count, -1, layout.bits, LANES).copy_(_pack(quads, layout.bits).permute(1, 2, 0, 3))
+
+    _interleave(tiles.halves[own], fields.d, fields.d_min)
     if layout.has_small_scales:
-        _interleave(tiles.smalls[first_tile:], scales, minimums)
+        _interleave(tiles.smalls[own], fields.scales, fields.minimums)
 
 
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    """The words that hold the unsigned codes, a byte each, as one stream with the first code in the lowest bits.
+def _pack(quads: Tensor, bits: int) -> Tensor:
+    """The runs' quads [8, …] to their words [bits, …]: one stream, with the first code in the lowest bits.
 
-    It overwrites `codes`, since fresh memory costs more than the arithmetic.
+    It overwrites `quads`, since fresh memory costs more than the arithmetic.
     """
-    if bits < 8:
-        # An int64 has eight codes. Neighbours close ranks: first single codes, then pairs, then fours.
-        eights = codes.reshape(-1).view(torch.int64)
-        for count, lower_halves in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):
-            upper = eights >> 8 * count
-            upper &= lower_halves
-            upper <<= bits * count
-            eights &= lower_halves
-            eights |= upper
-        codes = eights.view(torch.uint8).view(-1, 8)[:, :bits]
-    return codes.reshape(-1).view(torch.int32)
+    if bits == 8:
+        return quads
+    # The codes of a quad close ranks: the second of each pair moves down to the first, and then the second pair.
+    upper = quads >> 8
+    upper &= 0x00FF00FF
+    quads.add_(upper, alpha=2**bits - 2**8)
+    torch.bitwise_right_shift(quads, 16, out=upper)
+    quads.add_(upper, alpha=4**bits - 2**16)
+
+    words = torch.zeros_like(quads[:bits])
+    for number, quad in enumerate(quads):
+        word, shift = divmod(number * QUAD * bits, WORD_BITS)
+        words[word].bitwise_or_(quad << shift)
+        if shift + QUAD * bits > WORD_BITS:
+            words[word + 1].bitwise_or_(quad >> WORD_BITS - shift)
+    return words
 
 
 def _interleave(target: Tensor, *fields: Tensor | None) -> None:
-    """Writes the fields' values in turn into the first tiles of `target`, with each row in its own lane."""
+    """Writes the fields' values in turn into the tiles of `target`, with each row in its own lane."""
     present = [field for field in fields if field is not None]
-    by_row = torch.stack(present, -1).view(-1, LANES, target.shape[1])
-    target[: len(by_row)] = by_row.mT
+    for place, field in enumerate(present):
+        target[:, place :: len(present)] = field.reshape(len(target), LANES, -1).mT

@@ -38,6 +38,8 @@ LAYOUTS = {
     "Q4_K": Layout(run=32),
     "Q5_K": Layout(run=32, has_high_bits=True),
     "Q6_K": Layout(offset=32, run=64, has_high_bits=True),
+    "IQ4_NL": Layout(),
+    "IQ4_XS": Layout(),
 }
 
 
@@ -122,6 +124,8 @@ def _negated(values: Tensor | None) -> Tensor | None:
 def _unpacked(weight: Stored, change: Change) -> Tensor:
     _, block_bytes = block_size(weight.kind)
     fields = change(FORMATS[weight.kind](weight.raw().view(-1, block_bytes)), LAYOUTS[weight.kind])
+    if fields.levels:  # Only four bits of a wrong code can choose a level.
+        fields = fields._replace(codes=fields.codes % len(fields.levels))
     values = values_of(fields).view(weight.shape)
     if weight.column_order is not None:
         values = values[:, weight.column_order]

@@ -1,4 +1,4 @@
-"""The fused forms of blocks and whole models, by their exact classes. A family's file here registers its own."""
+"""The fused forms of mixers, blocks and whole models, by their exact classes. A family's file here lists its own."""
 
 import importlib
 import pkgutil
@@ -21,8 +21,10 @@ class Stream(NamedTuple):
     sin: Tensor
 
 
-# The second argument of each function is a module of the class that it is listed under.
-BLOCKS: dict[type[nn.Module], Callable[[Fusion, Any, Stream, LayerState | None], None]] = {}
+# Each function takes a module of the class that it is listed under.
+# A mixer's also takes the normed stream, and adds its output to the stream itself.
+MIXERS: dict[type[nn.Module], Callable[[Fusion, Any, Tensor, Stream, LayerState | None], None]] = {}
+BLOCKS: dict[type[nn.Module], Callable[[Any], nn.Module]] = {}  # A pre-norm block's gives its mixer.
 MODELS: dict[type[nn.Module], Callable[..., None]] = {}
 
 

@@ -22,12 +22,24 @@ class FusedExpert(NamedTuple):
     y: Tensor  # [1, D]
 
 
+class SharedExpert(NamedTuple):
+    y: Tensor  # [B, D]
+    gate: Tensor  # [B, 1], before its sigmoid
+
+
+def _shared_expert(fusion: Fusion, mlp: Experts, x: Tensor) -> SharedExpert:
+    fusion.exact(mlp.routed, nn.Identity)
+    y = fusion.gated_feed_forward(mlp.shared_expert, x, "shared")
+    gate = fusion.linear(mlp.shared_expert_gate, x, "shared expert's gate")
+    fusion.need(y.shape == x.shape and gate.shape[1] == 1, mlp.shared_expert, "does not fit its neighbours' widths")
+    return SharedExpert(y, gate)
+
+
 class Routing:
     """Adds the chosen experts' weighted outputs to `residual`."""
 
     def __init__(self, fusion: Fusion, module: nn.Module, x: Tensor, residual: Tensor) -> None:
         mlp = fusion.exact(module, Experts)
-        fusion.need(not mlp.has_shared_expert, mlp, "has a shared expert")
         fusion.exact(mlp.chosen_weights, nn.Identity)
         self.fusion = fusion
         self.normalise = mlp.normalise
@@ -36,6 +48,8 @@ class Routing:
         self.modules = list(self.experts)
         self.logits = fusion.linear(mlp.gate, x, "router")
         fusion.need(self.logits.shape[1] == len(self.modules), mlp.gate, "does not fit the number of experts")
+        self.residual = residual
+        self.shared = _shared_expert(fusion, mlp, x) if mlp.has_shared_expert else None
         self.rows = list(zip(x.split(1), residual.split(1), strict=True))
         self.input = fusion.for_one_row().buffer("expert's input", x.shape[1])
         self.fused: dict[int, FusedExpert] = {}
@@ -51,6 +65,8 @@ class Routing:
                 expert = self._expert(number)
                 expert.program.run()
                 residual.add_(expert.y, alpha=share)
+        if self.shared:
+            self.residual.addcmul_(self.shared.y, self.shared.gate.sigmoid())
 
     def _expert(self, number: int) -> FusedExpert:
         if number not in self.fused or not self.fused[number].snapshot.holds():
@@ -71,7 +87,7 @@ def feed_forward(fusion: Fusion, module: nn.Module, x: Tensor, residual: Tensor)
     if isinstance(module, Experts):
         fusion.pause_for(Routing(fusion, module, x, residual))
     else:
-        fusion.gated_feed_forward(module, x, residual)
+        fusion.gated_feed_forward(module, x, residual=residual)
 
 
 DIGESTS["refzoo.ops.experts"] = "98f26c437ec63cdd"
