@@ -174,6 +174,22 @@ def test_the_fused_step_gives_way_to_hooks_and_comes_back(architecture, changes)
     assert stream.generation == expected
 
 
+@torch.inference_mode()
+def test_a_recurrent_state_that_autocast_has_narrowed_is_not_misread():
+    module = tiny_model("qwen3_5").module
+
+    def last_logits(step):
+        run_steps(step, PROMPTS, 2)
+        ids = torch.full((3, 1), 7)
+        with torch.autocast("cpu", torch.bfloat16):
+            step(ids)
+        return torch.stack([step(ids) for _ in range(3)])
+
+    fused = last_logits(FusedStep(module, [5, 1, 2], lambda reason: None))
+    # A difference in the last bit of a float32 may round to another bfloat16. A misread state gives over 1.
+    assert nmse(fused, last_logits(refzoo.CachedStep(module, [5, 1, 2]))) < 1e-3
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.filterwarnings("ignore:.*token limit")
 def test_the_graph_step_gives_the_same_tokens(tiny, device):

@@ -36,9 +36,9 @@ class FusedStep(CachedStep):
         if not self._is_known:
             self.give_way(unknown_model(self.module))
         elif all_are_watched():
-            self.give_way("a hook watches every module")
+            self._suspend("a hook watches every module")
         elif torch.is_autocast_enabled("cpu"):
-            self.give_way("autocast is on")
+            self._suspend("autocast is on")
         elif cache.span < cache.capacity:
             if not (self._snapshot and self._snapshot.holds() and self._capacity == cache.capacity):
                 return self._fuse_afresh(ids, cache)
@@ -72,17 +72,26 @@ class FusedStep(CachedStep):
         if fused is None or fusion is None:
             return super().extend(ids, cache)
         fusion.undo()
+        is_hampered = kernel_threads() < torch.get_num_threads()
+        if is_hampered:  # The first step's time includes translating the experts.
+            fusion(ids)
+            fusion.undo()
         self.fusion = None  # It is unproven until the modules agree.
         started = time.perf_counter()
         logits = super().extend(ids, cache)
         their_seconds = time.perf_counter() - started
         if fused.shape != logits.shape or not (fused - logits).square().sum() <= AGREEMENT * logits.square().sum():
             self.give_way("its first step differs from theirs")
-        elif kernel_threads() < torch.get_num_threads() and fusion.seconds > their_seconds:
+        elif is_hampered and fusion.seconds > their_seconds:
             self.give_way("PyTorch's OpenMP cannot be reached, and on one thread it is slower than they are")
         else:
             self.fusion = fusion
         return logits
+
+    def _suspend(self, reason: str) -> None:
+        """The modules may now leave a state of another type, or show it to a hook, so a later step translates again."""
+        self._snapshot = None
+        self._drop_fusion(reason)
 
     def _drop_fusion(self, reason: str) -> None:
         self.fusion = None
