@@ -96,7 +96,10 @@ def switched_on(window):
 
 
 OFF_BY = "a sliding window that is off by {:+d}; its size counts the token itself"
-ADDED = "a sliding window of {} where there is none, as when use_sliding_window is ignored"
+ADDED = (
+    "a sliding window of {0} where there is none, as when use_sliding_window is ignored, "
+    "or a cache of {0} slots that wraps round"
+)
 NO_ATTENTION_FACTOR = "LongRoPE's attention factor left out; it applies to short inputs too"
 # The cause, the model, the first wrong pass and layer, and the changed keys.
 CONFIG_PLANTS = [

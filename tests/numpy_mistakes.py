@@ -203,9 +203,9 @@ PLANTS = [
     ("the last key skipped in each tile of 16", ATTEND, seeing(lambda own, keys: keys % 16 < 15)),
     ("the keys dropped past the last whole tile, or past a limit, of 32", ATTEND, port(visible=whole_tiles)),
     (
-        "a cache of 38 slots that wraps round, or else a sliding window of that size",
-        f"step.1.{ATTEND}",
-        seeing(lambda own, keys: keys > own - 38),
+        "a cache of 32 slots that wraps round",
+        f"step.0.{ATTEND}",
+        seeing(lambda own, keys: (keys > own - 32) | (len(own) > 1)),
     ),
     (
         "no causal mask within a tile of 8",

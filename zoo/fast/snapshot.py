@@ -54,6 +54,7 @@ class CodeSnapshot(_Views):
     def _watch_each(self, classes: Iterable[type]) -> None:
         for kind in set(classes) - self._classes:
             self._classes.add(kind)
+            getattr(kind, "__annotations__", None)  # Its first reading adds an entry, which would look like an edit.
             self._add(vars(kind).values())
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import numpy_mistakes
 import numpy_port
 import refzoo
+from family_mistakes import ADDED
 from helpers import FIXTURES, cases, needs_fixtures
 from numpy_mistakes import PLANTS, port
 from refzoo.conformance.block_files import SCALES, write_random_blocks
@@ -129,7 +130,7 @@ TRUE_CAUSES = {
     "swap_gate_up": "the weights of mlp.gate_proj and mlp.up_proj swapped",
     "missing_residual": "a missing residual",
     "norm_after_rope": "two steps in swapped order: self_attn.q_norm after self_attn.q_rope",
-    "ring64": "a cache of 64 slots that wraps round",
+    "ring64": ADDED.format(64),
     "extra_bos": "an extra token before the prompt, such as a BOS",
     "bf16_transformers_k_uses_q_norm": "the weight of self_attn.q_norm in self_attn.k_norm",
     "bf16_tile_off_by_one": "the first key skipped in each later tile of 32",

@@ -26,7 +26,6 @@ MISTAKES = (
     *delta_state.MISTAKES,
     *qwen3_5.MISTAKES,
     *experts.MISTAKES,
-    boundaries.RING,
     *windows.MISTAKES,
     *longrope.MISTAKES,
     *rope.MISTAKES,

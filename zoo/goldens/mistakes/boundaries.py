@@ -102,13 +102,9 @@ def _without_tail(site: Site[nn.Linear, int], x: Tensor) -> Tensor:
 
 
 _in_tiles = partial(Mistake, needs_whole_pass=True)
-# A ring gives a step what a window would, so it stands before the windows' mistakes.
-RING = _hiding(
-    "a cache of {:,} slots that wraps round, or else a sliding window of that size",
-    lambda own, slots, size: slots > own - size,
-    in_steps=True,
-)
 MISTAKES = (
+    # This is for a prompt that is longer than the ring. After a shorter one, a window gives the same tensors.
+    _hiding("a cache of {:,} slots that wraps round", lambda own, slots, size: slots > own - size, in_steps=True),
     _in_tiles(
         "a cache that loses its content when it grows past {:,} slots",
         Attention,

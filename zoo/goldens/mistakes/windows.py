@@ -63,7 +63,8 @@ MISTAKES = (
         only_if=lambda run, module: _models_window(run) is not None,
     ),
     Mistake(
-        "a sliding window of {:,} where there is none, as when use_sliding_window is ignored",
+        "a sliding window of {0:,} where there is none, as when use_sliding_window is ignored, "
+        "or a cache of {0:,} slots that wraps round",
         SelfAttention,
         _added,
         values_at=_sizes,
