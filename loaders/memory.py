@@ -65,10 +65,12 @@ def _rlimit_rooms() -> list[Room]:
 
 
 def require_memory(needed: int, device: torch.device, options: Mapping[str, int]) -> None:
-    """`options` are other ways to load the weights, with the bytes that each needs."""
+    """`options` are other ways to load the weights, with the bytes that each needs on this device."""
     free = free_memory(device)
     if needed > free:
         smaller = [f"{option} ({human_size(size)})" for option, size in options.items() if size < needed]
+        if device.type != "cpu":
+            smaller.append('device "auto" or fewer gpu_layers, which leave some layers on the CPU')
         raise RefzooError(
             f"the weights need {human_size(needed)} of memory, and {human_size(free)} are free on {device}; "
             f"try {' or '.join([*smaller, 'a smaller model'])}; {OVERRIDE_ADVICE}"

@@ -16,6 +16,7 @@ from refzoo.ops.norms import at_least_float32
 from .adapter import LowRank
 from .checkpoint import Checkpoint, Weights
 from .containers.stored import Stored, require_readable
+from .device_map import DeviceMap
 from .progress import progress
 from .registry import architecture_of
 
@@ -159,18 +160,25 @@ def empty_slots(module: nn.Module, dtype: torch.dtype, prefix: str = "") -> Iter
         yield from empty_slots(child, dtype, f"{prefix}{name}.")
 
 
+def dense_sizes(module: nn.Module, dtype: torch.dtype) -> dict[str, int]:
+    """The bytes of each tensor that is still on the meta device. A tied one counts under its first name."""
+    firsts: dict[int, Slot] = {}
+    for slot in empty_slots(module, dtype):
+        firsts.setdefault(id(slot.like), slot)
+    return {slot.name: slot.like.numel() * slot.dtype.itemsize for slot in firsts.values()}
+
+
 def dense_bytes(module: nn.Module, dtype: torch.dtype) -> int:
-    sizes = {id(slot.like): slot.like.numel() * slot.dtype.itemsize for slot in empty_slots(module, dtype)}
-    return sum(sizes.values())
+    return sum(dense_sizes(module, dtype).values())
 
 
-def fill(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, device: torch.device) -> None:
+def fill(module: nn.Module, stored: Mapping[str, Stored], dtype: torch.dtype, devices: DeviceMap) -> None:
     """Reads every tensor that is still on the meta device. Tied ones stay one parameter."""
     done: dict[int, Tensor] = {}
     with progress("Loading", "bytes", total=dense_bytes(module, dtype)) as bar:
         for slot in list(empty_slots(module, dtype)):
             if id(slot.like) not in done:
-                values = _read(slot, stored.get(slot.name), device)
+                values = _read(slot, stored.get(slot.name), devices.of(slot.name))
                 done[id(slot.like)] = nn.Parameter(values) if isinstance(slot.like, nn.Parameter) else values
                 bar.update(values.nbytes)
             setattr(slot.owner, slot.name.rpartition(".")[2], done[id(slot.like)])

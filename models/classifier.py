@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from refzoo.ops import Pool
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import require
 
 from .decoder import Decoder
@@ -65,4 +66,4 @@ class Classifier(nn.Module):
         counted = real_tokens(ids, lengths)
         if self.config.pad_token_id is not None:
             counted = counted & (ids != self.config.pad_token_id)
-        return self.score(self.pool(self.model(ids), counted))
+        return run_where_it_lies(self.score, self.pool(self.model(ids), counted))

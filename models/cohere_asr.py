@@ -1,6 +1,7 @@
 """Cohere Transcribe: log-mel features, a Conformer encoder, and a pre-norm decoder that attends to it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, cast
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from refzoo.ops import Attention, FeedForward, KeysValues, KVCache, LayerNorm, LogMel, Mixer, Placement
 from refzoo.ops.cache import place
+from refzoo.ops.devices import brought_to, run_where_it_lies
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.log_mel import HOP
 from refzoo.ops.norms import at_least_float32
@@ -126,7 +128,8 @@ class CohereDecoder(CausalStack):
 
     def remember(self, states: Tensor, valid: Tensor | None = None) -> Memory:
         """Projects the cross keys and values once. `valid` [B, S] marks the states that are not padding."""
-        layers = [cast(DecoderBlock, block).encoder_attn.keys_values(states) for block in self.layers]
+        blocks = cast(Iterable[DecoderBlock], self.layers)
+        layers = [block.encoder_attn.keys_values(brought_to(block, states)) for block in blocks]
         return Memory(layers, None if valid is None else valid[:, None])
 
     def forward(
@@ -142,11 +145,15 @@ class CohereDecoder(CausalStack):
             memory = self.remember(memory)
         states = self.states(cache)
         placement = place(token_grid(ids, self.config.hidden_size), positions, mask, cache, lengths)
-        x = ids if ids.is_floating_point() else self.embed_tokens(ids)
-        x = self.embedding_layernorm(x + self.pos_emb(placement.positions))
+        x = ids if ids.is_floating_point() else run_where_it_lies(self.embed_tokens, ids)
+        x = x + run_where_it_lies(self.pos_emb, placement.positions).to(x.device)
+        x = run_where_it_lies(self.embedding_layernorm, x)
         for block, heard, state in zip(self.layers, memory.layers, states, strict=True):
-            x = block(x, heard, memory.mask, placement, state)
-        return self.norm(x)
+            x = brought_to(block, x)
+            placement = placement.to(x.device)
+            heard_mask = None if memory.mask is None else memory.mask.to(x.device)
+            x = block(x, heard, heard_mask, placement, state)
+        return self.norm(brought_to(self.norm, x)).to(ids.device)
 
 
 class EncoderDecoder(nn.Module):
@@ -187,7 +194,7 @@ class CohereAsr(nn.Module):
 
     def encode_features(self, features: Tensor, frames: Tensor) -> Memory:
         """Log-mel features [B, frames, mels], of which each row has `frames` [B]."""
-        states = self.model.decoder.proj(self.model.encoder(features, frames))
+        states = run_where_it_lies(self.model.decoder.proj, self.model.encoder(features, frames))
         return self.model.decoder.remember(states, valid_states(frames, states.shape[1]))
 
     def forward(
@@ -201,7 +208,8 @@ class CohereAsr(nn.Module):
         lengths: Tensor | None = None,
     ) -> Tensor:
         hidden = self.model(ids, memory, positions, mask, cache, lengths)
-        return self.proj_out(hidden if keep is None else torch.take_along_dim(hidden, keep[..., None], 1))
+        kept = hidden if keep is None else torch.take_along_dim(hidden, keep[..., None], 1)
+        return run_where_it_lies(self.proj_out, kept)
 
     def new_cache(self, batch: int, capacity: int, static: bool = False) -> KVCache:
         return self.model.decoder.new_cache(batch, capacity, static)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from refzoo.ops import Attention, FeedForward, LayerNorm
 from refzoo.ops.attention import length_mask
+from refzoo.ops.devices import brought_to, run_where_it_lies
 from refzoo.ops.errors import require
 from refzoo.ops.norms import FrozenBatchNorm, at_least_float32
 
@@ -145,11 +146,13 @@ class Conformer(Stack):
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> Tensor:
         if lengths is None:
             lengths = torch.full(features.shape[:1], features.shape[1], device=features.device)
-        x = self.subsampling(features, lengths)
+        x = run_where_it_lies(self.subsampling, features, lengths)
         offsets, valid = self.encode_positions(x), valid_states(lengths, x.shape[1])
         for block in self.layers:
+            x = brought_to(block, x)
+            offsets, valid = offsets.to(x.device), valid.to(x.device)
             x = block(x, offsets, valid)
-        return x
+        return x.to(features.device)
 
 
 def valid_states(frames: Tensor, size: int) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from refzoo.ops import KVCache, LayerNorm
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import require
 
 from .decoder import Decoder
@@ -93,5 +94,5 @@ class Decision2(nn.Module):
         hidden = self.model(ids, positions, mask, cache)
         if sequences is None:
             sequences = torch.arange(len(ids), device=ids.device)
-        logits = self.head(hidden[sequences[:, None], option_rows], hidden[sequences, query_rows])
+        logits = run_where_it_lies(self.head, hidden[sequences[:, None], option_rows], hidden[sequences, query_rows])
         return logits.masked_fill(option_rows < 0, -torch.inf)

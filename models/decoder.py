@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from refzoo.ops import GatedFeedForward, KVCache, RMSNorm, Rope, RopeConfig
 from refzoo.ops.cache import place
+from refzoo.ops.devices import brought_to, run_where_it_lies
 from refzoo.ops.errors import RefzooError, require
 
 from .parts import CausalStack, token_grid
@@ -115,7 +116,8 @@ class ExpertsConfig(DecoderConfig):
 class Decoder(CausalStack):
     """The backbone: token ids [B, T] to hidden states [B, T, D]. `refzoo.ops.cache.place` explains the rest.
 
-    Embeddings [B, T, D] may stand in place of the ids, here and in every model that is built on this.
+    Embeddings [B, T, D] may stand in place of the ids, here and in every model that is built on this. Wherever the
+    layers lie, the result is on the device of the ids.
     """
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -138,11 +140,13 @@ class Decoder(CausalStack):
             raise RefzooError("a mask [B, T, S] cannot hide a token from this model's recurrent layers; use cache.copy")
         states = self.states(cache)
         placement = place(token_grid(ids, self.config.hidden_size), positions, mask, cache, lengths)
-        x = ids if ids.is_floating_point() else self.embed_tokens(ids)
+        x = ids if ids.is_floating_point() else self.embed_tokens(brought_to(self.embed_tokens, ids))
         rotation = self.rope(placement.positions, x.dtype)
         for block, state in zip(self.layers, states, strict=True):
+            x = brought_to(block, x)
+            rotation, placement = rotation.to(x.device), placement.to(x.device)
             x = block(x, rotation, placement, state)
-        return self.norm(x)
+        return self.norm(brought_to(self.norm, x)).to(ids.device)
 
 
 class CausalLM(nn.Module):
@@ -166,7 +170,8 @@ class CausalLM(nn.Module):
         lengths: Tensor | None = None,
     ) -> Tensor:
         hidden = self.model(ids, positions, mask, cache, lengths)
-        return self.lm_head(hidden if keep is None else torch.take_along_dim(hidden, keep[..., None], 1))
+        kept = hidden if keep is None else torch.take_along_dim(hidden, keep[..., None], 1)
+        return run_where_it_lies(self.lm_head, kept)
 
     def new_cache(self, batch: int, capacity: int, static: bool = False) -> KVCache:
         return self.model.new_cache(batch, capacity, static)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from refzoo.ops import KVCache, LayerState, Mixer
 from refzoo.ops.errors import RefzooError, require
+from refzoo.ops.experts import ExpertList
 
 
 class Float32Part(nn.Module):
@@ -70,3 +71,31 @@ def blocks_of(root: nn.Module) -> dict[str, nn.Module]:
     """The blocks of every stack in `root`, by path."""
     blocks = {block for stack in root.modules() if isinstance(stack, Stack) for block in stack.layers}
     return {path: module for path, module in root.named_modules() if module in blocks}
+
+
+def movable_parts(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The modules that can each lie on a device of their own, by path and in the order in which they run.
+
+    They are the blocks, the experts within a block, and whatever else has weights and stands beside a stack's blocks.
+    """
+    parts = {}
+    for name, child in root.named_children():
+        path = prefix + name
+        if isinstance(root, Stack) and child is root.layers:
+            for number, block in child.named_children():
+                parts |= {f"{path}.{number}": block, **_expert_lists(block, f"{path}.{number}")}
+        elif any(isinstance(inner, Stack) for inner in child.modules()):
+            parts |= movable_parts(child, f"{path}.")
+        elif next(child.parameters(), None) is not None:
+            parts[path] = child
+    return parts
+
+
+def _expert_lists(module: nn.Module, path: str) -> dict[str, nn.Module]:
+    """It does not look inside them, since a model has thousands of experts."""
+    if isinstance(module, ExpertList):
+        return {path: module}
+    lists = {}
+    for name, child in module.named_children():
+        lists |= _expert_lists(child, f"{path}.{name}")
+    return lists

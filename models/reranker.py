@@ -8,6 +8,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from refzoo.ops import Pool
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import require
 
 from .classifier import Score
@@ -56,4 +57,4 @@ class Reranker(nn.Module):
         self.score = Score(config.backbone.hidden_size, len(ANSWERS))
 
     def forward(self, ids: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return self.score(self.pool(self.model(ids), real_tokens(ids, lengths)))
+        return run_where_it_lies(self.score, self.pool(self.model(ids), real_tokens(ids, lengths)))

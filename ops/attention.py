@@ -61,6 +61,25 @@ class Attention(nn.Module):
         if bias is not None:
             mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
         dropout = self.dropout if self.training else 0.0
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
+        batch, heads, queries, head_dim = q.shape
+        group = heads // k.shape[1]
+        # With a mask, CUDA's memory-efficient kernel needs as many key heads as query heads. So either the keys and
+        # values are repeated, or a group's queries go end to end and the mask is repeated, whichever copies less.
+        if group > 1 and (bias is not None or queries > 2 * k.shape[1] * head_dim):
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        elif group > 1:
+            q = q.reshape(batch, -1, group * queries, head_dim)
+            if mask is not None and mask.shape[2] > 1:
+                mask = mask.repeat(1, 1, group, 1)
+        sdpa = _without_cudnn if q.is_cuda and not torch.compiler.is_compiling() else F.scaled_dot_product_attention
+        return sdpa(q, k, v, mask, dropout, scale=self.scale).reshape(batch, heads, queries, -1)
+
+
+def _without_cudnn(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, *, scale: float) -> Tensor:
+    """cuDNN's attention makes a new plan for every length, which takes far longer than a decode step."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

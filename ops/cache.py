@@ -152,6 +152,7 @@ def place(
         raise RefzooError(f"lengths must be [{batch}], one for each row, not {list(lengths.shape)}")
 
     slots = torch.arange(count, device=ids.device)[None] if cache is None else cache.claim(count)
+    positions, mask, lengths = [None if held is None else held.to(slots.device) for held in (positions, mask, lengths)]
     positions = (slots if positions is None else positions).expand(batch, count)
     key_positions = positions
     if cache is not None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from .devices import run_where_it_lies
 from .feed_forward import GatedFeedForward
 from .norms import at_least_float32
 
@@ -66,7 +67,7 @@ class Experts(nn.Module):
         if self.normalise:
             weights = weights / weights.sum(-1, keepdim=True)
         weights = self.chosen_weights(weights.to(x.dtype))
-        y = (weights[..., None] * self.experts(x, chosen)).sum(-2)
+        y = (weights[..., None] * run_where_it_lies(self.experts, x, chosen)).sum(-2)
         if self.has_shared_expert:
             y = self.routed(y) + self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()
         return y

@@ -33,6 +33,11 @@ class Placement:
             mask = mask & (self.key_positions[:, None] > self.positions[..., None] - window)
         return mask
 
+    def to(self, device: torch.device) -> "Placement":
+        if device == self.positions.device:
+            return self
+        return Placement(**{name: held.to(device) for name, held in vars(self).items() if held is not None})
+
     def part(self, queries: slice, keys: slice) -> "Placement":
         """The placement of some of the tokens among some of the keys."""
         return replace(

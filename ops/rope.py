@@ -127,6 +127,11 @@ class Rotation(NamedTuple):
     sin: Tensor
     positions: Tensor  # [B, T]
 
+    def to(self, device: torch.device) -> "Rotation":
+        if device == self.cos.device:
+            return self
+        return Rotation(self.cos.to(device), self.sin.to(device), self.positions.to(device))
+
 
 class Rope(nn.Module):
     """Positions [B, T] to their rotation, computed once for all layers and heads."""

@@ -5,11 +5,15 @@ import pytest
 from hypothesis import settings
 
 import refzoo
-from helpers import SMOL
+from helpers import IS_SIMULATED, SMOL
 from refzoo.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("seeded")
+if IS_SIMULATED:
+    import simulated_gpu
+
+    simulated_gpu.install()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,6 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from refzoo.loaders.containers.stored import Stored
+from refzoo.ops.blocks import block_size, dequantize
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = Path(os.environ.get("REFZOO_FIXTURES", ROOT.parent / "shared/fixtures"))
 JFK = ROOT / "tests/data/jfk.wav"
@@ -32,10 +35,10 @@ REQUEST = {
 needs_fixtures = pytest.mark.skipif(
     not FIXTURES.is_dir(), reason="the checkpoints written by other programs are absent"
 )
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
-]
+IS_SIMULATED = bool(os.environ.get("REFZOO_SIMULATED_GPU"))
+GPU = "sim:0" if IS_SIMULATED else "cuda:0"
+needs_simulation = pytest.mark.skipif(not IS_SIMULATED, reason="it counts operations, or needs two GPUs")
+DEVICES = ["cpu", pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")]
 
 
 def cases(name):
@@ -64,6 +67,19 @@ def noise(samples, seed=0):
     """Noise whose loudness varies, so that frames differ."""
     random = np.random.default_rng(seed)
     return (random.normal(0, 0.1, samples) * (1.1 + np.sin(np.arange(samples) / (700 + 90 * seed)))).astype(np.float32)
+
+
+def random_blocks(kind, rows, columns):
+    """The bytes [rows, n] of a matrix of modest values."""
+    values, size = block_size(kind)
+    blocks = torch.randint(256, (200 * rows * columns // values, size), dtype=torch.uint8)
+    return blocks[dequantize(blocks, kind).abs().amax(1) < 100][: rows * columns // values].reshape(rows, -1)
+
+
+def stored_blocks(folder, kind, blocks):
+    values, size = block_size(kind)
+    blocks.numpy().tofile(folder / "blocks")
+    return Stored("w", folder / "blocks", 0, blocks.numel(), kind, (len(blocks), blocks.shape[1] // size * values))
 
 
 def outputs(model):

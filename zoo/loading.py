@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -12,31 +13,34 @@ from torch import Tensor
 from refzoo.loaders.checkpoint import BaseName, Checkpoint
 from refzoo.loaders.containers.sources import Source, open_source, resolve_source
 from refzoo.loaders.containers.stored import require_readable
+from refzoo.loaders.device_map import CPU, DeviceMap
 from refzoo.loaders.dtypes import DType, parse_dtype
 from refzoo.loaders.extras import require_extra
 from refzoo.loaders.memory import require_memory
 from refzoo.loaders.opening import open_tokenizer, read_as_stored, read_checkpoint, read_tokenizer
 from refzoo.loaders.other_keys import read_other_keys
+from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.progress import progress
 from refzoo.loaders.registry import Task, architecture_for, architecture_of
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
-from refzoo.loaders.weights import Plan, dense_bytes, fill, plan
+from refzoo.loaders.weights import Plan, dense_sizes, fill, plan
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import CausalLM, DecoderConfig, HeadConfig, ModelConfig, ModelModule, Pooled, backbone_of
+from refzoo.ops.devices import device_of
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .arguments import require_count
 from .classifying.classifying import ClassifierModel
 from .classifying.reranking import RerankModel
 from .decision.answering import DecisionModel
+from .devices import Device, Devices, Spread, entries_of, is_auto, is_one_device
 from .embedding.embedding import EmbeddingModel
 from .fast.cpu.dense import speed_up_rows
-from .fast.packed import pack, packed_bytes
+from .fast.packed import pack, packed_sizes
 from .model import AnyModel, Model, can_fuse, require_fusable
 from .speech.transcribing import SpeechModel
 from .text.language import LanguageModel
 
-Device = torch.device | str
 LoadedModel = LanguageModel | DecisionModel | EmbeddingModel | RerankModel | ClassifierModel | SpeechModel
 WRAPPERS: dict[Task, type[LoadedModel]] = {
     LanguageModel.task: LanguageModel,
@@ -51,7 +55,8 @@ WRAPPERS: dict[Task, type[LoadedModel]] = {
 class SharedLoadOptions(TypedDict, total=False):
     """The options of `load` that two sources can share."""
 
-    device: Device
+    device: Devices
+    gpu_layers: int | None
     dtype: DType
     packed: bool
     fused: bool | None
@@ -69,7 +74,7 @@ class LoadOptions(SharedLoadOptions, total=False):
 
 def load(
     source: Source,
-    device: Device = "cpu",
+    device: Devices = "cpu",
     dtype: DType = torch.float32,
     packed: bool = False,
     *,
@@ -81,6 +86,7 @@ def load(
     base: Source | BaseName | None = None,
     context: int | None = None,
     task: str | None = None,
+    gpu_layers: int | None = None,
 ) -> LoadedModel:
     """Opens a GGUF, a folder or a hub id in the wrapper of its task, such as a `LanguageModel`.
 
@@ -90,15 +96,17 @@ def load(
     `revision` is a commit, a branch or a tag on the hub. Where the source is an adapter, `base` stands in for the
     model that it names. `context` is the longest sequence; with LongRoPE it chooses the factors. `task` is
     "embedding" or "rerank" for a file that does not say so itself, or "text" for the language model in one that does.
+
+    `device` is one device, a map such as {"": "cuda", "*.experts": "cpu"}, or "auto", which fills the GPUs and puts
+    the rest on the CPU. `gpu_layers` puts so many of the last layers on GPUs, counted as llama.cpp does.
     """
-    device = parse_device(device)
+    spread = parse_spread(device, gpu_layers)
     dtype = parse_dtype(dtype)
-    require(not (packed and cuda_graph), "cuda_graph needs dense weights; leave out packed")
     require(not (fused and cuda_graph), "fused and cuda_graph are two ways to decode; choose one")
-    if packed and device.type == "cpu":
+    if packed and CPU in spread.devices:
         require_extra("fast", "packed=True")
     if fused:
-        require_fusable(device, dtype)
+        require_fusable(spread.devices, dtype)
 
     container, where, commit = resolve_source(source, revision=revision)
     checkpoint = _with_context(read_checkpoint(container, base, task=task), context)
@@ -119,7 +127,8 @@ def load(
         origin = below.origin
         other_keys = read_other_keys(below.container, planned.module.config, whole=not planned.skipped)
         del checkpoint, container, below  # A GGUF's header, with its vocabulary, takes tens of megabytes.
-        module = _materialise(planned, device, dtype, packed)
+        devices = spread.device_map(planned.module, partial(_sizes, planned, dtype, packed))
+        module = _materialise(planned, devices, dtype, packed)
     if wrapper.decodes:
         speed_up_rows(module)
 
@@ -130,7 +139,7 @@ def load(
     model.other_keys = other_keys
     model.revision = commit
     model.cuda_graph = cuda_graph
-    model.fused = packed and can_fuse(device, dtype) if fused is None else fused
+    model.fused = packed and not cuda_graph and can_fuse(model.devices.values(), dtype) if fused is None else fused
     return model
 
 
@@ -171,7 +180,9 @@ def language_model_under(model: AnyModel) -> LanguageModel:
         module.model = pooled.model
         if module.config.tie_word_embeddings and not model.packed:
             module.lm_head.weight = pooled.model.embed_tokens.weight
-        _materialise(planned, model.device, model.dtype, model.packed)
+        is_tied = module.config.tie_word_embeddings
+        head_device = (is_tied and device_of(pooled.model.embed_tokens)) or model.device
+        _materialise(planned, DeviceMap.all_on(head_device), model.dtype, model.packed)
     language = LanguageModel(module, model.tokenizer, model.metadata, model.source)
     language.stored = planned.merged()
     language.revision = model.revision
@@ -187,15 +198,21 @@ def wrap(module: ModelModule, tokenizer: Tokenizer, metadata: dict[str, Any], so
     return wrapper(module, tokenizer, metadata, source)
 
 
-def _materialise(planned: Plan, device: torch.device, dtype: torch.dtype, packed: bool) -> ModelModule:
-    module = planned.module
-    as_packed = packed_bytes(planned, dtype, device)
-    smaller = {"packed=True or --packed": as_packed, "dtype bfloat16": dense_bytes(module, torch.bfloat16)}
-    require_memory(as_packed if packed else dense_bytes(module, dtype), device, smaller)
+def _sizes(planned: Plan, dtype: torch.dtype, packed: bool, devices: DeviceMap) -> dict[str, int]:
+    return packed_sizes(planned, dtype, devices) if packed else dense_sizes(planned.module, dtype)
+
+
+def _materialise(planned: Plan, devices: DeviceMap, dtype: torch.dtype, packed: bool) -> ModelModule:
+    smaller = {
+        "packed=True or --packed": devices.totals(packed_sizes(planned, dtype, devices)),
+        "dtype bfloat16": devices.totals(dense_sizes(planned.module, torch.bfloat16)),
+    }
+    for device, needed in devices.totals(_sizes(planned, dtype, packed, devices)).items():
+        require_memory(needed, device, {option: totals[device] for option, totals in smaller.items()})
     if packed:
-        pack(planned, dtype, device)
-    fill(module, planned.merged(), dtype, device)
-    return module
+        pack(planned, dtype, devices)
+    fill(planned.module, planned.merged(), dtype, devices)
+    return planned.module
 
 
 def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyModel:
@@ -206,7 +223,8 @@ def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyMod
     if not isinstance(model, Model):
         return load(model, **options)
     agrees = {
-        "device": parse_device(options.get("device", model.device)).type == model.device.type,
+        "device": "device" not in options or _lies_on(model, options["device"]),
+        "gpu_layers": options.get("gpu_layers") is None,
         "dtype": parse_dtype(options.get("dtype", model.dtype)) == model.dtype,
         "fused": options.get("fused") in (None, model.fused),
         "tokenizer": options.get("tokenizer") is None,
@@ -218,6 +236,12 @@ def as_model(model: AnyModel | Source, **options: Unpack[LoadOptions]) -> AnyMod
     for name, is_so in agrees.items():
         require(is_so, f"the model is already loaded; give its {name} to refzoo.load")
     return model
+
+
+def _lies_on(model: AnyModel, device: Devices) -> bool:
+    if not is_one_device(device):
+        return device == model.devices
+    return {own.type for own in model.devices.values()} == {parse_device(device).type}
 
 
 def load_state_dict(
@@ -242,7 +266,7 @@ def load_state_dict(
     with blame(container):
         if names == "module":
             planned = plan(read_checkpoint(container, base, task=task) if task else read_as_stored(container, base))
-            return dict(_materialise(planned, device, dtype, packed=False).state_dict())
+            return dict(_materialise(planned, DeviceMap.all_on(device), dtype, packed=False).state_dict())
         require(task is None, "with names='file' the tensors are the same for every task; leave out task")
         require(base is None, "with names='file' an adapter gives its own tensors alone; leave out base")
         stored = container.tensors()
@@ -287,6 +311,37 @@ def load_tokenizer(source: Source, *, revision: str | None = None, base: Source 
     return open_tokenizer(open_source(place, headers_only=True, revision=revision), base)
 
 
+def parse_spread(device: Devices, gpu_layers: int | None = None) -> Spread:
+    if is_auto(device):
+        require(gpu_layers is None, 'the device "auto" counts the layers itself; leave out gpu_layers')
+        return Spread({}, _all_gpus() if torch.cuda.device_count() else [], is_auto=True)
+    if is_one_device(device):
+        by_pattern = {"": parse_device(device)}
+    else:
+        by_pattern = {pattern: _numbered_device(name) for pattern, name in entries_of(device).items()}
+    if gpu_layers is None:
+        return Spread(by_pattern)
+    count = plain(gpu_layers)
+    if type(count) is not int:
+        raise RefzooError(f"gpu_layers must be a whole number, or -1 for all, not {gpu_layers!r}")
+    chosen = by_pattern.pop("", CPU)
+    is_one_gpu = chosen.type != "cpu" and chosen.index is not None
+    with blame("gpu_layers"):
+        gpus = [] if count == 0 else [chosen] if is_one_gpu else _all_gpus()
+    return Spread(by_pattern, gpus, count)
+
+
+def _all_gpus() -> list[torch.device]:
+    """Where there is none, `parse_device` says so."""
+    return [parse_device(f"cuda:{number}") for number in range(max(1, torch.cuda.device_count()))]
+
+
+def _numbered_device(name: Device | int) -> torch.device:
+    """In a map, 0, "cuda" and "cuda:0" must come out as one device."""
+    device = parse_device(f"cuda:{name}" if isinstance(name, int) else name)
+    return torch.empty(0, device=device).device
+
+
 def parse_device(device: Device) -> torch.device:
     try:
         parsed = torch.device(device.lower() if isinstance(device, str) else device)
@@ -299,4 +354,4 @@ def parse_device(device: Device) -> torch.device:
             (parsed.index or 0) < count,
             f"the device {parsed} is not available: PyTorch sees {count} CUDA devices; use cpu",
         )
-    return parsed
+    return CPU if parsed.type == "cpu" else parsed

@@ -1,7 +1,7 @@
 """What the wrappers share."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -21,8 +21,11 @@ from refzoo.loaders.saving import save
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import Decodable, ModelConfig, ModelModule
+from refzoo.models.parts import CausalStack
+from refzoo.ops.devices import device_of
 from refzoo.ops.errors import RefzooError
 
+from .devices import described, devices_of
 from .display import Shown, facts
 from .fast.cuda.graph_step import GraphStep
 from .fast.packed import Packed
@@ -74,7 +77,15 @@ class Model(Shown, Generic[Module, Config]):
 
     @property
     def device(self) -> torch.device:
-        return next(self.module.parameters()).device
+        """Where inputs are best put, and results then lie. With several devices, it is that of the final norm."""
+        stacks = (part for part in self.module.modules() if isinstance(part, CausalStack))
+        of_norms = (device for stack in stacks if (device := device_of(stack.norm)))
+        return next(of_norms, None) or next(self.module.parameters()).device
+
+    @property
+    def devices(self) -> dict[str, torch.device]:
+        """Where each part lies, by module path. `refzoo.load` takes such a map as its `device`."""
+        return devices_of(unwrapped(self.module)) or {"": self.device}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,7 +121,7 @@ class Model(Shown, Generic[Module, Config]):
             return GraphStep(module, lengths, new_tokens, **bound)
         if self.fused:
             try:
-                require_fusable(self.device, self.dtype)
+                require_fusable(self.devices.values(), self.dtype)
             except RefzooError as error:
                 self._give_way(str(error))
             else:
@@ -125,7 +136,8 @@ class Model(Shown, Generic[Module, Config]):
             warnings.warn(f"the fused step gives way to the modules: {reason}", stacklevel=2)
 
     def _facts(self) -> dict[str, str]:
-        return {"architecture": self.config.model_type, "dtype": dtype_name(self.dtype), "device": str(self.device)}
+        devices = described(self.devices)
+        return {"architecture": self.config.model_type, "dtype": dtype_name(self.dtype), "device": devices}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {', '.join(self._facts().values())})"
@@ -141,11 +153,12 @@ class Model(Shown, Generic[Module, Config]):
 AnyModel = Model[ModelModule, ModelConfig]
 
 
-def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32
+def can_fuse(devices: Iterable[torch.device], dtype: torch.dtype) -> bool:
+    return all(device.type == "cpu" for device in devices) and dtype == torch.float32
 
 
-def require_fusable(device: torch.device, dtype: torch.dtype) -> None:
-    if not can_fuse(device, dtype):
-        raise RefzooError(f"fused=True needs float32 on the CPU, not {dtype_name(dtype)} on {device}")
+def require_fusable(devices: Collection[torch.device], dtype: torch.dtype) -> None:
+    if not can_fuse(devices, dtype):
+        places = " and ".join(dict.fromkeys(map(str, devices)))
+        raise RefzooError(f"fused=True needs float32 on the CPU, not {dtype_name(dtype)} on {places}")
     require_extra("fast", "fused=True")

@@ -8,7 +8,21 @@ from typer import Argument, Exit, Option
 
 import refzoo
 
-from .common import Base, Context, Device, Dither, Json, Language, Model, Packed, Punctuation, Revision, Task, Tokenizer
+from .common import (
+    Base,
+    Context,
+    Device,
+    Dither,
+    GpuLayers,
+    Json,
+    Language,
+    Model,
+    Packed,
+    Punctuation,
+    Revision,
+    Task,
+    Tokenizer,
+)
 from .pooling import Dimensions, Instruction, PromptName
 from .printing import COMPARISON_FAILED, print_remark, show, show_written
 
@@ -84,6 +98,7 @@ def golden(
     context: Context = None,
     task: Task = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     packed: Packed = False,
     tokenizer: Tokenizer = None,
     as_json: Json = False,
@@ -120,6 +135,7 @@ def golden(
         revision=revision,
         base=base,
         device=device,
+        gpu_layers=gpu_layers,
         packed=packed,
         tokenizer=tokenizer,
     )
@@ -147,6 +163,7 @@ def compare(
     explain: Explain = True,
     encoder: Encoder = True,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     packed: Packed = False,
     tokenizer: Tokenizer = None,
     as_json: Json = False,
@@ -168,6 +185,7 @@ def compare(
         revision=revision,
         base=base,
         device=device,
+        gpu_layers=gpu_layers,
         packed=packed,
         tokenizer=tokenizer,
     )

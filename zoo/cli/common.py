@@ -18,7 +18,9 @@ Revision = Annotated[str | None, Option(help="A commit, a branch or a tag of a m
 Base = Annotated[str | None, Option(help="Where MODEL is an adapter: its base, in place of the one that it names.")]
 Context = Annotated[int | None, Option(help="The longest sequence. With LongRoPE it chooses the factors.")]
 Task = Annotated[str | None, Option(help="Open the file as another kind: embedding, rerank or text.")]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+DEVICES = "cpu, cuda or cuda:N; auto, to fill the GPUs; or a map, such as 'cuda,*.experts=cpu'."
+Device = Annotated[str, Option(help=DEVICES)]
+GpuLayers = Annotated[int | None, Option(help="Put so many of the last layers on GPUs, as llama.cpp does. -1 is all.")]
 DType = Annotated[str, Option(help="float32, bfloat16, float16 or float64.")]
 Packed = Annotated[bool, Option("--packed", help="Keep the weights in their blocks: less memory, faster decoding.")]
 Fused = Annotated[bool | None, Option(help="Decode in compiled code, on the CPU. By default, with --packed.")]

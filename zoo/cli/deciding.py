@@ -9,7 +9,7 @@ from typer import Argument, Exit
 
 import refzoo
 
-from .common import Base, Context, Device, DType, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import Base, Context, Device, DType, GpuLayers, Json, Model, Packed, Revision, Tokenizer, load_as
 from .printing import BAD_INPUT, print_error, print_warning, reader_has_left, to_json
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def decide(
     base: Base = None,
     context: Context = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     dtype: DType = "float32",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -45,6 +46,7 @@ def decide(
         base=base,
         context=context,
         device=device,
+        gpu_layers=gpu_layers,
         dtype=dtype,
         packed=packed,
         tokenizer=tokenizer,

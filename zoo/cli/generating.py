@@ -8,7 +8,21 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Base, Context, CudaGraph, Device, DType, Fused, Json, Model, Packed, Revision, Tokenizer, load_as
+from .common import (
+    Base,
+    Context,
+    CudaGraph,
+    Device,
+    DType,
+    Fused,
+    GpuLayers,
+    Json,
+    Model,
+    Packed,
+    Revision,
+    Tokenizer,
+    load_as,
+)
 from .printing import print_remark, reader_has_left, to_json
 
 
@@ -35,6 +49,7 @@ def generate(
     base: Base = None,
     context: Context = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     dtype: DType = "float32",
     packed: Packed = False,
     fused: Fused = None,
@@ -61,6 +76,7 @@ def generate(
         base=base,
         context=context,
         device=device,
+        gpu_layers=gpu_layers,
         dtype=dtype,
         packed=packed,
         fused=fused,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import refzoo
 
-from .common import Base, Context, Device, DType, Json, Model, Packed, Revision, Task, Tokenizer, load_as
+from .common import Base, Context, Device, DType, GpuLayers, Json, Model, Packed, Revision, Task, Tokenizer, load_as
 from .printing import print_warning, show
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def embed(
     context: Context = None,
     task: Task = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     dtype: DType = "float32",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -66,6 +67,7 @@ def embed(
         context=context,
         task=task,
         device=device,
+        gpu_layers=gpu_layers,
         dtype=dtype,
         packed=packed,
         tokenizer=tokenizer,
@@ -93,6 +95,7 @@ def rerank(
     context: Context = None,
     task: Task = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     dtype: DType = "float32",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -117,6 +120,7 @@ def rerank(
         context=context,
         task=task,
         device=device,
+        gpu_layers=gpu_layers,
         dtype=dtype,
         packed=packed,
         tokenizer=tokenizer,
@@ -137,6 +141,7 @@ def classify(
     context: Context = None,
     task: Task = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     dtype: DType = "float32",
     packed: Packed = False,
     tokenizer: Tokenizer = None,
@@ -156,6 +161,7 @@ def classify(
         context=context,
         task=task,
         device=device,
+        gpu_layers=gpu_layers,
         dtype=dtype,
         packed=packed,
         tokenizer=tokenizer,

@@ -12,7 +12,22 @@ from typer import Argument, BadParameter, Option
 
 import refzoo
 
-from .common import Base, Context, Device, DType, Fused, Json, Model, Packed, Quant, Revision, Task, Tokenizer
+from .common import (
+    DEVICES,
+    Base,
+    Context,
+    Device,
+    DType,
+    Fused,
+    GpuLayers,
+    Json,
+    Model,
+    Packed,
+    Quant,
+    Revision,
+    Task,
+    Tokenizer,
+)
 from .printing import show
 
 if TYPE_CHECKING:
@@ -105,7 +120,8 @@ def finetune(
     quant: Quant = None,
     revision: Revision = None,
     base: Base = None,
-    device: Annotated[str | None, Option(help="cpu or cuda. By default, accelerate's choice.")] = None,
+    device: Annotated[str | None, Option(help=f"{DEVICES} By default, accelerate's choice.")] = None,
+    gpu_layers: GpuLayers = None,
     packed: Packed = False,
     tokenizer: Tokenizer = None,
     context: Context = None,
@@ -133,6 +149,7 @@ def finetune(
             calibration_data=calibrate,
             quant=quant,
             device=device,
+            gpu_layers=gpu_layers,
             packed=packed,
             tokenizer=tokenizer,
             epochs=epochs,
@@ -165,6 +182,7 @@ def evaluate(
     revision: Revision = None,
     base: Base = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     dtype: DType = "float32",
     packed: Packed = False,
     fused: Fused = None,
@@ -185,6 +203,7 @@ def evaluate(
             revision=revision,
             base=base,
             device=device,
+            gpu_layers=gpu_layers,
             dtype=dtype,
             packed=packed,
             fused=fused,
@@ -206,6 +225,7 @@ def calibrate(
     revision: Revision = None,
     base: Base = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     context: Context = None,
     as_json: Json = False,
 ) -> None:
@@ -220,6 +240,7 @@ def calibrate(
         revision=revision,
         base=base,
         device=device,
+        gpu_layers=gpu_layers,
         context=context,
     )
     show(as_json, figures)
@@ -238,6 +259,7 @@ def drift(
     base: Base = None,
     other_base: Annotated[str | None, Option(help="The same for OTHER.")] = None,
     device: Device = "cpu",
+    gpu_layers: GpuLayers = None,
     packed: Packed = False,
     context: Context = None,
     task: Task = None,
@@ -257,6 +279,7 @@ def drift(
         base=base,
         other_base=other_base,
         device=device,
+        gpu_layers=gpu_layers,
         packed=packed,
         context=context,
         task=task,

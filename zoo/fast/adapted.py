@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from refzoo.loaders.adapter import LowRank
+from refzoo.ops.norms import at_least_float32
 
-from .matrices import VALUES_IN_A_PRODUCT, Matrix
+from .matrices import Matrix
 
 
 class AdaptedMatrix(Matrix):
@@ -25,12 +26,18 @@ class AdaptedMatrix(Matrix):
     def descriptor(self) -> None:
         return None
 
+    @property
+    def fits_a_graph(self) -> bool:
+        return self.base.fits_a_graph
+
     def look_up(self, ids: Tensor) -> Tensor:
         return self.base.look_up(ids) + self.up[ids] @ self.down
 
-    def pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
+    def pieces(self, values: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         for rows, piece in self.base.pieces(values):
             yield rows, piece + self.up[rows] @ self.down
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self.base.multiply(x) + x @ self.down.T.to(x.dtype) @ self.up.T.to(x.dtype)
+        wide = x.to(at_least_float32(x.dtype))
+        update = wide @ self.down.T.to(wide.dtype) @ self.up.T.to(wide.dtype)
+        return (self.base.multiply(wide) + update).to(x.dtype)

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.stored import VALUES_AT_ONCE, Stored
+from refzoo.loaders.device_map import CPU
 from refzoo.ops.blocks import dequantize
+from refzoo.ops.norms import at_least_float32
 
 from .cpu.tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
 
@@ -34,15 +36,17 @@ class Descriptor(NamedTuple):
 class Matrix:
     """The file's own bytes, on any device. Weights are never changed, so copies of a model share them."""
 
+    values_in_a_piece = VALUES_IN_A_PRODUCT
+
     def __init__(self, stored: Stored, device: torch.device, parts: tuple[Tensor, ...] | None = None) -> None:
         """`parts` is the memory from `allocate`, if the caller has taken it beforehand."""
         self.kind = stored.kind
-        self.device = device
         self.rows = stored.shape[0]
         self.columns = stored.numel // self.rows
         # The parts keep the file's order of columns. Our column j is their column `column_order[j]`.
         self.column_order = None if stored.column_order is None else stored.column_order.to(device)
         self.parts = parts or self.allocate(stored, device)
+        self.device = self.parts[0].device  # Unlike "cuda", this has a number.
         flat = replace(stored, shape=(self.rows, self.columns))
         reordered = None if stored.row_order is None else flat.raw()[stored.row_order]
         step = self.piece_rows(VALUES_AT_ONCE)
@@ -73,29 +77,46 @@ class Matrix:
         has_kernel = self.device.type == "cpu" and self.kind in ("F16", "BF16")
         return Descriptor(self.parts[0], None, None, self.rows, self.columns) if has_kernel else None
 
+    @property
+    def has_kernel(self) -> bool:
+        return self.descriptor is not None
+
+    @property
+    def fits_a_graph(self) -> bool:
+        """Whether a CUDA graph can hold its products."""
+        return False
+
+    def unpacked(self, blocks: Tensor) -> Tensor:
+        return dequantize(blocks, self.kind).float()
+
     def values(self, start: int, stop: int) -> Tensor:
         """Float32 [stop − start, columns]. `start` is a multiple of LANES."""
-        return dequantize(self.parts[0][start:stop], self.kind).float()
+        return self.unpacked(self.parts[0][start:stop])
 
     def look_up(self, ids: Tensor) -> Tensor:
-        return dequantize(self.parts[0].index_select(0, ids), self.kind).float()
+        return self.unpacked(self.parts[0].index_select(0, ids))
 
-    def pieces(self, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
+    def pieces(self, values: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         for rows, piece in self._stored_pieces(self.rows, values):
             yield rows, piece if self.column_order is None else piece[:, self.column_order]
 
-    def _stored_pieces(self, rows: int, values: int = VALUES_IN_A_PRODUCT) -> Iterator[tuple[slice, Tensor]]:
-        step = self.piece_rows(values)
+    def _stored_pieces(self, rows: int, values: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        step = self.piece_rows(values or self.values_in_a_piece)
         for start in range(0, rows, step):
             yield slice(start, start + step), self.values(start, min(start + step, rows))
 
     def multiply(self, x: Tensor) -> Tensor:
-        """x [n, columns] · Wᵀ, in float32 or float64."""
+        """x [n, columns] · Wᵀ. It is summed in float32 or better, and has the dtype of x."""
         if self.column_order is not None:
             x = torch.empty_like(x).index_copy_(1, self.column_order, x)
-        if self.descriptor and x.dtype == torch.float32 and self._kernel_is_faster(len(x)):
-            return self._kernel_product(x, self.rows)
-        return self._torch_product(x, self.rows)
+        return self._product(x)
+
+    def _product(self, x: Tensor) -> Tensor:
+        """The columns of x are in the file's order."""
+        wide = x.to(at_least_float32(x.dtype))
+        if self.descriptor and wide.dtype == torch.float32 and self._kernel_is_faster(len(x)):
+            return self._kernel_product(wide, self.rows).to(x.dtype)
+        return self._torch_product(wide, self.rows).to(x.dtype)
 
     def _kernel_product(self, x: Tensor, rows: int) -> Tensor:
         """With the matrix's first `rows` rows."""
@@ -171,18 +192,16 @@ class TiledMatrix(Matrix):
         return rows[places]
 
 
-def allocate_together(weights: Iterable[Stored], device: torch.device) -> dict[Stored, tuple[Tensor, ...]]:
-    """Memory for the parts of all the matrices. Taken one by one, it would have holes where the reading was done."""
-    if device.type != "cpu":
-        return {weight: Matrix.allocate(weight, device) for weight in weights}
-    wanted = {weight: matrix_class(weight, device).allocate(weight, torch.device("meta")) for weight in weights}
+def allocate_together(weights: Iterable[Stored]) -> dict[Stored, tuple[Tensor, ...]]:
+    """The CPU's memory for all the matrices. Taken one by one, it would have holes where the reading was done."""
+    wanted = {weight: matrix_class(weight, CPU).allocate(weight, torch.device("meta")) for weight in weights}
     # For so large a block, NumPy asks for huge pages, which are faster both to fill and to read.
     free = np.empty(sum(part.nbytes + ALIGNMENT for parts in wanted.values() for part in parts), np.uint8)
 
     def take(like: Tensor) -> Tensor:
         nonlocal free
         if not like.nbytes:
-            return torch.empty(like.shape, dtype=like.dtype, device=device)
+            return torch.empty(like.shape, dtype=like.dtype, device=CPU)
         start = -free.ctypes.data % ALIGNMENT
         _gap, taken, free = np.split(free, [start, start + like.nbytes])
         return torch.from_numpy(taken).view(like.dtype).view(like.shape)
@@ -191,4 +210,8 @@ def allocate_together(weights: Iterable[Stored], device: torch.device) -> dict[S
 
 
 def matrix_class(stored: Stored, device: torch.device) -> type[Matrix]:
-    return TiledMatrix if device.type == "cpu" and stored.kind in LAYOUTS else Matrix
+    from .cuda.gpu_matrix import GpuMatrix  # That module imports this one.
+
+    if device.type != "cpu":
+        return GpuMatrix
+    return TiledMatrix if stored.kind in LAYOUTS else Matrix

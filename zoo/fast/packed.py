@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.device_map import CPU, DeviceMap
 from refzoo.loaders.edits import has_shipped_forward, same_maths_as
 from refzoo.loaders.progress import progress
-from refzoo.loaders.weights import Plan, dense_bytes
+from refzoo.loaders.weights import Plan, dense_sizes
 from refzoo.models.parts import Float32Part
 from refzoo.ops.errors import require
 from refzoo.ops.norms import at_least_float32
@@ -75,13 +76,15 @@ class Packed(nn.Module):
         super()._load_from_state_dict(state | {prefix + STAND_IN: self.packed_weight}, prefix, *rest)
 
     def check(self, x: Tensor) -> None:
-        stays = x.device.type == self.matrix.device.type
+        stays = x.device == self.matrix.device
         require(stays, "packed weights cannot be moved; load the model on that device")
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self.check(x)
         require(x.shape[-1] == self.matrix.columns, "the input's width does not fit the packed matrix")
-        rows = x.reshape(-1, x.shape[-1]).to(at_least_float32(x.dtype))
+        rows = x.reshape(-1, x.shape[-1])
+        if rows.requires_grad or bias is not None:  # A sum follows the product, so that must not be rounded.
+            rows = rows.to(at_least_float32(x.dtype))
         y = _Product.apply(rows, self.matrix) if rows.requires_grad else self.matrix.multiply(rows)
         if bias is not None:
             y = y + bias
@@ -143,17 +146,18 @@ def _packable(module: nn.Module, stored: Mapping[str, Stored], prefix: str = "")
         yield from _packable(child, stored, f"{prefix}{name}.")
 
 
-def packed_bytes(planned: Plan, dtype: torch.dtype, device: torch.device) -> int:
-    layers = list(_packable(planned.module, planned.stored))
-    weights = {packable.weight for packable in layers}
-    as_packed = sum(matrix_class(weight, device).nbytes(weight) for weight in weights)
-    updates = sum(planned.updates[packable.name].nbytes for packable in layers if packable.name in planned.updates)
-    as_dense = sum(like.numel() for like in {packable.layer.get_parameter("weight") for packable in layers})
-    return dense_bytes(planned.module, dtype) - as_dense * dtype.itemsize + as_packed + updates
+def packed_sizes(planned: Plan, dtype: torch.dtype, devices: DeviceMap) -> dict[str, int]:
+    """Like `dense_sizes`, for a packed load."""
+    sizes = dense_sizes(planned.module, dtype)
+    for name, _layer, _packed_class, weight in _packable(planned.module, planned.stored):
+        sizes[name] = matrix_class(weight, devices.of(name)).nbytes(weight) if name in sizes else 0
+        if name in planned.updates:
+            sizes[name] += planned.updates[name].nbytes
+    return sizes
 
 
 def _warn_of_slow_types(matrices: Collection[Matrix]) -> None:
-    slow = [matrix.kind for matrix in matrices if matrix.device.type == "cpu" and not matrix.descriptor]
+    slow = [matrix.kind for matrix in matrices if not matrix.has_kernel]
     if slow:
         kinds = ", ".join(sorted(set(slow)))
         cause = f"there is no kernel for {kinds}, so {len(slow)} of {len(matrices)} matrices are unpacked at every step"
@@ -161,24 +165,25 @@ def _warn_of_slow_types(matrices: Collection[Matrix]) -> None:
         warnings.warn(f"{cause}, which is very slow; {advice}", stacklevel=2)
 
 
-def pack(planned: Plan, dtype: torch.dtype, device: torch.device) -> None:
+def pack(planned: Plan, dtype: torch.dtype, devices: DeviceMap) -> None:
     """Reads the matrices of a module on the meta device. Tied layers share one."""
     guard_optimizers()
     layers = list(_packable(planned.module, planned.stored))
-    weights = dict.fromkeys(packable.weight for packable in layers)
-    parts = allocate_together(weights, device)
+    places = dict.fromkeys((packable.weight, devices.of(packable.name)) for packable in layers)
+    parts = allocate_together(weight for weight, device in places if device == CPU)
     matrices = {}
-    with progress("Packing", "bytes", total=sum(weight.nbytes for weight in weights)) as bar:
-        for weight in weights:
-            matrices[weight] = matrix_class(weight, device)(weight, device, parts[weight])
+    with progress("Packing", "bytes", total=sum(weight.nbytes for weight, _ in places)) as bar:
+        for weight, device in places:
+            memory = parts[weight] if device == CPU else None
+            matrices[weight, device] = matrix_class(weight, device)(weight, device, memory)
             bar.update(weight.nbytes)
     _warn_of_slow_types(matrices.values())
     for name, layer, packed_class, weight in layers:
-        matrix = matrices[weight]
+        matrix = matrices[weight, devices.of(name)]
         if name in planned.updates:
             matrix = AdaptedMatrix(matrix, planned.updates[name])
         del layer.weight
         layer.__class__ = packed_class
         assert isinstance(layer, Packed)
         vars(layer).update(matrix=matrix, weight_shape=torch.Size(weight.shape))
-        layer.packed_weight = StandIn(torch.empty(0, dtype=dtype, device=device))
+        layer.packed_weight = StandIn(torch.empty(0, dtype=dtype, device=matrix.device))

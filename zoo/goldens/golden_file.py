@@ -24,8 +24,9 @@ from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import require
 
 from ..arguments import require_count
+from ..devices import Devices
 from ..hooks import Patterns, callable_modules, flattened, select
-from ..loading import Device, chosen_context
+from ..loading import chosen_context
 from ..model import AnyModel
 from ..records import read_document
 from ..speech.audio import Audio
@@ -38,6 +39,7 @@ from .ggml_products import ggml_product
 from .golden_metadata import GOLDEN_DTYPES
 from .inputs import DEFAULT_STEPS, Given
 from .measures import error_of, float16_share
+from .precision import true_float32
 from .routing import is_choices, logits_key
 from .runs import Run, plain_module, split_key
 from .stored_golden import GOLDEN, Golden, read_golden, reference_model
@@ -50,7 +52,8 @@ PACKAGES = ("refzoo", "torch", "gguf", "tokenizers")
 class GoldenLoadOptions(TypedDict, total=False):
     """The `LoadOptions` without `dtype`, which `golden` takes for the dtype that it computes in."""
 
-    device: Device
+    device: Devices
+    gpu_layers: int | None
     packed: bool
     fused: bool | None
     tokenizer: Source | Tokenizer | None
@@ -126,7 +129,8 @@ def golden(
     loaded = RUNS[opened.task].model_for(opened, given)
     run_class = RUNS[loaded.task]
     run_class.check_given(loaded, given)
-    run = run_class.start(loaded, given)
+    with true_float32():
+        run = run_class.start(loaded, given)
     return _write(run, path, dtype, patterns, may_be_edited=opened is model)
 
 
@@ -151,6 +155,7 @@ def _write(run: Run, path: Path, dtype: torch.dtype, patterns: Patterns | None, 
         "task": run.model.task,
         "model": _describe(run.model, may_be_edited),
         "dtype": dtype_name(dtype),
+        "device": ", ".join(sorted({str(device) for device in run.model.devices.values()})),
         "inputs": run.inputs.as_json(),
         "order": list(tensors),
         "noise": {name: errors.plain for name, errors in noise.items()},

@@ -135,11 +135,10 @@ class Replay:
         plain = multiply(x)
         found = overlap(key, self.tensors[key], plain.shape[1:]) if key in self.tensors else None
         # Any input but the port's own would round differently than the port's did.
-        has_ports_input = any(output.data_ptr() == x.data_ptr() for output in self._recent)
-        if found is None or not has_ports_input:
+        if found is None or not any(_same_values(output, x) for output in self._recent):
             return plain
         rounded = ggml_product(self.run.model.stored)(path, x, multiply)
-        return min(rounded, plain, key=lambda y: error_of(key, found.values, y[0][found.region]))
+        return min(rounded, plain, key=lambda y: error_of(key, found.values, y[0].cpu()[found.region]))
 
     def trace(
         self, observe: Observe, jitter: Generator | None = None, guesses: Guesses | None = None, pinned: bool = False
@@ -187,7 +186,6 @@ class Replay:
         if found is None:
             return output
         values = found.values if jitter is None else _jittered(found.values, jitter)
-        # Contiguous values stay in their memory when heads are joined, so a product still knows them for the port's.
         forced = output.clone(memory_format=torch.contiguous_format)
         forced[found.region] = values.to(output)
         if values.shape == output.shape:
@@ -224,6 +222,11 @@ class Replay:
             for key, expected in self.run.expected_noise(exact_pooled, arithmetic.dtype, self.tensors).items():
                 noise[key] = max(noise[key], expected)
         return noise
+
+
+def _same_values(output: Tensor, x: Tensor) -> bool:
+    """Whatever their shapes, since heads may have been joined on the way."""
+    return output.numel() == x.numel() and torch.equal(output.flatten(), x.flatten().cpu())
 
 
 def _jittered(values: Tensor, generator: Generator) -> Tensor:

@@ -27,6 +27,7 @@ from ..hooks import callable_modules, hooked
 from ..model import AnyModel
 from .inputs import QUESTIONS, STEPS, Given, Inputs, PassNames
 from .llama_graphs.graph import Graph
+from .precision import true_float32
 
 if TYPE_CHECKING:
     from .stored_golden import Golden
@@ -140,6 +141,8 @@ class Run(ABC):
     def trace(self, visit: Visit, needed: Collection[str]) -> None:
         """Calls `visit(key, output)`, without the batch axis, after each module. A result replaces the output.
 
+        Both are on the CPU, wherever the module lies.
+
         A long run visits attention only where the `needed` keys ask for it, since the probabilities of a watched
         attention take memory by the square of the length.
         """
@@ -154,11 +157,11 @@ class Run(ABC):
             seen.add(key)
             if not isinstance(output, Tensor):
                 return None
-            replacement = visit(key, output[0])
-            return None if replacement is None else replacement[None]
+            replacement = visit(key, output[0].cpu())
+            return None if replacement is None else replacement[None].to(output.device)
 
         self.prefix = ""
-        with _uncompiled(), hooked(self.root, self._visited_paths(needed), hook):
+        with _uncompiled(), true_float32(), hooked(self.root, self._visited_paths(needed), hook):
             self.run_passes()
 
     def keyed_modules(self) -> dict[str, nn.Module]:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 from torch import Tensor
 
@@ -103,6 +103,7 @@ class Golden:
         if longrope and context:
             is_long = context > longrope.original_context
             require(longrope.is_long == is_long, f"it has LongRoPE's other factors; load it with context={context}")
+        self._check_ids(model)
         unseen = {key: self.about.noise[FLOAT32.name][key] for key in self.about.order}
 
         def check(key: str, output: Tensor) -> Tensor | None:
@@ -117,13 +118,18 @@ class Golden:
             return None
 
         run = self.run(model)
-        try:
-            with attending_in_parts(run.root):
-                run.trace(check, self.about.order)
-        except IndexError:
-            raise RefzooError("its vocabulary is smaller") from None
+        with attending_in_parts(run.root):
+            run.trace(check, self.about.order)
         if unseen:
             raise RefzooError(f"it has no {next(iter(unseen))!r}")
+
+    def _check_ids(self, model: AnyModel) -> None:
+        """On a GPU, an id past the embedding would end all use of that GPU in this process."""
+        config = backbone_of(model.config) or cast(CohereAsrConfig, model.config)
+        ids = [token for one in self.about.inputs.passes().values() for token in one.ids]
+        require(max(ids) < config.vocab_size, "its vocabulary is smaller")
+        if isinstance(config, CohereAsrConfig):
+            require(len(ids) <= config.max_position_embeddings, "it has fewer positions")
 
 
 def read_golden(source: Source) -> Golden:

@@ -4,11 +4,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Unpack
 
+import torch
+
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.progress import progress
 from refzoo.ops.errors import require
 
 from ..arguments import require_number
+from ..devices import is_one_device
 from ..loading import LoadOptions, SharedLoadOptions, as_model, parse_device
 from ..model import AnyModel, Model
 from .base_task import AnyTask, Example
@@ -37,7 +40,13 @@ def evaluate(
     """
     if shared:
         asked_for = model.device if isinstance(model, Model) else "cpu"
-        load_options["device"] = join_processes(parse_device(load_options.get("device", asked_for)))
+        device = load_options.get("device", asked_for)
+        if is_one_device(device) and load_options.get("gpu_layers") is None:
+            own_device = join_processes(parse_device(device))
+            if not isinstance(model, Model):
+                load_options["device"] = own_device
+        else:
+            join_processes(torch.device("cpu"))  # Each process spreads its own copy of the model.
     job = training_task(as_model(model, **load_options), question=question, columns=columns, window=window)
     examples = job.read(data, "evaluate")
     warn_of_trained_rows(job, examples, "the model was trained on")

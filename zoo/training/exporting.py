@@ -71,7 +71,7 @@ def export(job: AnyTask, examples: Sequence[Example], target: Target, recipe: Re
     # An adapter's base may be an embedder's folder, of which the language model was trained.
     task = model.task if target.adapter_only and isinstance(model, LanguageModel) else None
     context = chosen_context(model.config)
-    exported: AnyModel = load(target.path, model.device, packed=model.packed, context=context, task=task)
+    exported: AnyModel = load(target.path, model.devices, packed=model.packed, context=context, task=task)
     after = map(training_task(exported).probabilities, probes)
     found = differences(job, probes, zip(before, after, strict=True))
     if target.adapter_only and target.quant is None and found["largest_probability_change"] > ROUNDING:

@@ -3,7 +3,9 @@
 import json
 import random
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack, cast
 
@@ -17,7 +19,8 @@ from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.ops.errors import blame, require
 
-from ..loading import Device, as_model, parse_device
+from ..devices import Devices, is_one_device
+from ..loading import as_model, parse_device, parse_spread
 from ..model import AnyModel, Model
 from ..text.language import LanguageModel
 from .base_task import AnyTask, Example
@@ -31,6 +34,7 @@ from .figures import Figures
 from .loop import Callback, Trainer
 from .methods import frozen_by_user, make_trainable, working_copy
 from .processes import Accelerator, accelerated
+from .randomness import own_random_numbers, seed_generators
 from .recipe import Recipe, TrainingSettings, parse_recipe
 from .run_files import own_checkpoints, run_files, trackers_folder
 from .run_names import name_run
@@ -59,7 +63,8 @@ def finetune(
     kl: float | None = None,
     calibration_data: Data | None = None,
     quant: str | None = None,
-    device: Device | None = None,
+    device: Devices | None = None,
+    gpu_layers: int | None = None,
     packed: bool = False,
     tokenizer: Source | Tokenizer | None = None,
     revision: str | None = None,
@@ -85,11 +90,12 @@ def finetune(
     trackers = [log_with] if isinstance(log_with, str) else list(log_with or ())
     folder = trackers_folder(user_path(output)) if trackers else None
     require_extra("train", "fine-tuning", only=recipe.packages)
-    device = _training_device(model, device, packed)
-    with accelerated(recipe.mixed_precision, device, trackers, folder) as accelerator, torch.random.fork_rng():
+    kind_of_device = _training_device(model, device, gpu_layers, packed)
+    with accelerated(recipe.mixed_precision, kind_of_device, trackers, folder) as accelerator, ExitStack() as stack:
         loaded = as_model(
             model,
-            device=accelerator.device,
+            device=_device_to_load(model, device, gpu_layers, accelerator),
+            gpu_layers=gpu_layers,
             packed=packed,
             tokenizer=tokenizer,
             revision=revision,
@@ -100,7 +106,11 @@ def finetune(
         source = as_taken_for(loaded, task)
         kind = chosen_task(source, task)
         _require_trainable(source, recipe)
-        torch.manual_seed(recipe.seed % 2**64)  # A new head and the adapters draw their first values from this.
+        devices = set(source.devices.values())
+        if accelerator.num_processes > 1:
+            require(len(devices) == 1, "a model on several devices trains in one process; start it without a launcher")
+        stack.enter_context(own_random_numbers(devices))
+        seed_generators(recipe.seed % 2**64, devices)  # A new head and the adapters draw their first values from this.
         trained, data = kind.starting_point(working_copy(source), data, columns)
         job = training_task(trained, question=question, brier=brier, kl=kl, columns=columns, window=window)
         _require_head(job, recipe)
@@ -186,15 +196,32 @@ def _task_to_load(model: AnyModel | Source, task: str | None) -> str | None:
     return LanguageModel.task if means_text and not isinstance(model, Model) else None
 
 
-def _training_device(model: AnyModel | Source, device: Device | None, packed: bool) -> torch.device | None:
-    """None leaves the choice to accelerate."""
-    if device is not None:
+def _training_device(
+    model: AnyModel | Source, device: Devices | None, gpu_layers: int | None, packed: bool
+) -> torch.device | None:
+    """The one that accelerate is started for, which is a GPU if any layer is on one. None leaves it the choice."""
+    if device is not None and is_one_device(device) and gpu_layers is None:
         device = parse_device(device)
         require(not device.index, "accelerate chooses the GPU; select one with CUDA_VISIBLE_DEVICES")
         return device
     if isinstance(model, Model):
-        return model.device
-    return torch.device("cpu") if packed else None
+        devices = list(model.devices.values())
+    elif device is not None or gpu_layers is not None:
+        devices = parse_spread(device or "cpu", gpu_layers).devices
+    else:
+        return torch.device("cpu") if packed else None
+    return next((device for device in devices if device.type != "cpu"), devices[0])
+
+
+def _device_to_load(
+    model: AnyModel | Source, device: Devices | None, gpu_layers: int | None, accelerator: Accelerator
+) -> Devices:
+    """Under a launcher, "cuda" is the GPU that accelerate has given this process."""
+    if device is not None:
+        return device
+    if isinstance(model, Model):
+        return model.devices
+    return accelerator.device if gpu_layers is None else "cpu"
 
 
 def _require_trainable(model: AnyModel, recipe: Recipe) -> None:
@@ -229,10 +256,13 @@ def _new_trainer(
 
 
 def _require_room(model: AnyModel, copies: int) -> None:
-    needed = copies * sum(weight.nbytes for weight in model.module.parameters() if weight.requires_grad)
-    free = free_memory(model.device)
-    cause = f"full training needs {human_size(needed)} more memory, and {human_size(free)} are free"
-    require(needed <= free, f"{cause}; use the method lora; {OVERRIDE_ADVICE}")
+    by_device: Counter[torch.device] = Counter()
+    for weight in model.module.parameters():
+        by_device[weight.device] += copies * weight.nbytes if weight.requires_grad else 0
+    for device, needed in by_device.items():
+        free = free_memory(device)
+        cause = f"full training needs {human_size(needed)} more memory, and {human_size(free)} are free on {device}"
+        require(needed <= free, f"{cause}; use the method lora; {OVERRIDE_ADVICE}")
 
 
 def _summary(trainer: Trainer, record: Mapping[str, object], output: Path, log_file: Path) -> Figures:

@@ -25,6 +25,7 @@ from .checkpoints import load_checkpoint, save_checkpoint
 from .logs import LogLine, extend_log, start_log
 from .methods import checkpointing, head_weights
 from .processes import Accelerator, gathered
+from .randomness import seed_generators
 from .recipe import Recipe, schedule
 from .validation import Validation, is_out_of_patience
 
@@ -87,7 +88,9 @@ class Trainer:
         self.resumed_at = 0
         self.adamw = _adamw(task, weights, recipe)
         self.local_objective = Objective(task)  # `prepare` lowers its precision in place, and wraps it for processes.
-        self.objective, self.optimizer = accelerator.prepare(self.local_objective, self.adamw)
+        moves = [accelerator.num_processes > 1] * 2  # In one process, the weights stay where they were loaded.
+        self.objective, self.optimizer = accelerator.prepare(self.local_objective, self.adamw, device_placement=moves)
+        self.devices = set(task.model.devices.values())
         self.expert_weights = trained_expert_weights(task.model.module)
         self._epoch_order: list[Example] = []
         self._next_save = math.inf  # by `time.monotonic`
@@ -235,7 +238,7 @@ class Trainer:
                     balance_terms.append(balance.detach())
                     share = share + self.task.balance_weight * balance
                 if is_last and self.expert_weights:
-                    share = share + _zero_from(self.expert_weights)
+                    share = share + _zero_from(self.expert_weights, share.device)
                 # accelerate divides by the accumulation steps of its launcher, and averages over the processes.
                 accelerator.backward(share * accelerator.num_processes * accelerator.gradient_accumulation_steps)
         own = float(self._summed(own_terms))
@@ -260,7 +263,8 @@ class Trainer:
         return self._summed(counts)
 
     def _seed(self, step: int) -> None:
-        torch.manual_seed(random.Random(f"{self.recipe.seed} {step} {self.accelerator.process_index}").getrandbits(63))
+        drawn = random.Random(f"{self.recipe.seed} {step} {self.accelerator.process_index}")
+        seed_generators(drawn.getrandbits(63), self.devices)
 
     def _summed(self, terms: Sequence[Tensor]) -> Tensor:
         """Over this process's parts, and then over the processes."""
@@ -291,13 +295,13 @@ class Trainer:
         return list(groups(own, lambda part: len(part) <= most and len(part) * part[-1].size <= BATCH_TOKENS))
 
 
-def _zero_from(weights: Sequence[nn.Parameter]) -> Tensor:
+def _zero_from(weights: Sequence[nn.Parameter], device: torch.device) -> Tensor:
     """A term that gives each weight a gradient of zero.
 
     Without it, the processes would wait for the gradient of an expert that no token chose. And whether AdamW steps that
     expert would depend on the padding, which also chooses experts.
     """
-    return torch.stack([weight.sum() for weight in weights]).sum() * 0
+    return torch.stack([weight.sum().to(device) for weight in weights]).sum() * 0
 
 
 def _total_weight(examples: Sequence[Example]) -> int:

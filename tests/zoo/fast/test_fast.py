@@ -12,16 +12,26 @@ import torch
 from safetensors.torch import load_file
 
 import refzoo
-from helpers import ARCHITECTURES, DEVICES, FIXTURES, SMOL, close, needs_fixtures, nmse, noise, outputs
+from helpers import (
+    ARCHITECTURES,
+    DEVICES,
+    FIXTURES,
+    SMOL,
+    close,
+    needs_fixtures,
+    nmse,
+    noise,
+    outputs,
+    random_blocks,
+    stored_blocks,
+)
 from refzoo.batching import pad_right
 from refzoo.fast.cpu import dense
 from refzoo.fast.cpu.fused_step import FusedStep
 from refzoo.fast.cpu.tiles import LAYOUTS
 from refzoo.fast.cuda.graph_step import GraphStep
 from refzoo.fast.matrices import matrix_class
-from refzoo.loaders.containers.stored import Stored
 from refzoo.ops import RopeConfig
-from refzoo.ops.blocks import block_size, dequantize
 from refzoo.speech.transcribing import pad_clips
 from refzoo.tiny_models import tiny_model
 from training_data import CHATS
@@ -33,11 +43,8 @@ PROMPTS = [[5, 6, 7, 8, 9], [300], [1, 2]]
 @pytest.mark.parametrize("rows", [1, 17, 70])
 def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, monkeypatch, kind, rows):
     torch.manual_seed(rows)
-    values, size = block_size(kind)
-    blocks = torch.randint(256, (200 * rows * 512 // values, size), dtype=torch.uint8)
-    data = blocks[dequantize(blocks, kind).abs().amax(1) < 100][: rows * 512 // values].reshape(rows, -1)
-    data.numpy().tofile(tmp_path / "blocks")
-    stored, cpu = Stored("w", tmp_path / "blocks", 0, data.numel(), kind, (rows, 512)), torch.device("cpu")
+    data = random_blocks(kind, rows, 512)
+    stored, cpu = stored_blocks(tmp_path, kind, data), torch.device("cpu")
     matrix, dense = (
         matrix_class(stored, cpu)(stored, cpu),
         torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind])),

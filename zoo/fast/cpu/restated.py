@@ -13,18 +13,18 @@ from .patches import patched_name
 
 # Every fused model goes through these.
 SHARED = {
-    "refzoo.ops.attention": "0474b06d0539fd30",
-    "refzoo.ops.cache": "6bc5716d34c721f1",
-    "refzoo.ops.placement": "9301f07737448afa",
+    "refzoo.ops.attention": "c894caf5c01c8aa1",
+    "refzoo.ops.cache": "647b16de871134d1",
+    "refzoo.ops.placement": "722d8b0efc69f414",
     "refzoo.ops.states": "bf5b068dba8a8246",
 }
 DIGESTS = {
     **SHARED,
-    "refzoo.models.decoder": "292112ee56822828",
-    "refzoo.models.parts": "33b1a135ff076994",
+    "refzoo.models.decoder": "69ffd8f0c5f70067",
+    "refzoo.models.parts": "134e47aff80e843f",
     "refzoo.ops.feed_forward": "02b866cdca738094",
     "refzoo.ops.norms": "07dce0f6be8d3cb3",
-    "refzoo.ops.rope": "d9247f82cae42ee7",
+    "refzoo.ops.rope": "f83d765d0b7ca19f",
 }
 
 

@@ -54,4 +54,4 @@ def speech_model(fusion: Fusion, module: CohereAsr, memory: Memory) -> None:
 
 
 MODELS[CohereAsr] = speech_model
-DIGESTS["refzoo.models.cohere_asr"] = "77e0c00ac1f1009d"
+DIGESTS["refzoo.models.cohere_asr"] = "57b2ce9c5fcfb413"

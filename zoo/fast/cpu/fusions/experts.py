@@ -90,4 +90,4 @@ def feed_forward(fusion: Fusion, module: nn.Module, x: Tensor, residual: Tensor)
         fusion.gated_feed_forward(module, x, residual=residual)
 
 
-DIGESTS["refzoo.ops.experts"] = "98f26c437ec63cdd"
+DIGESTS["refzoo.ops.experts"] = "188a3f250b54f1a1"

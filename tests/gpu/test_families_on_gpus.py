@@ -1,0 +1,197 @@
+"""Every family and head gives the CPU's results on a GPU, and split between it and the CPU."""
+
+import json
+from functools import cache
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import refzoo
+from helpers import GPU, IS_SIMULATED, REQUEST, TEXTS, close, nmse, noise, outputs, same_json
+from refzoo import plots
+from refzoo.goldens.precision import true_float32
+from refzoo.loaders.families import FAMILIES
+from refzoo.ops import RMSNorm
+from training_data import CHATS, DECISIONS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*token limit", "ignore:.*no other runtime")]
+HEADS = ["decision2", "embedder", "reranker", "classifier", "cohere_asr"]
+OTHER_GPU = "sim:1" if IS_SIMULATED else "cpu"
+SPLITS = {
+    "whole": {"device": GPU},
+    "split": {"device": GPU, "gpu_layers": 2},
+    # The stream changes its device at every part, and ends on the CPU.
+    "to and fro": {"device": {"": "cpu", "**.layers.0": GPU, "**.layers.1": OTHER_GPU}},
+}
+SPEECH_SPLIT = {"": GPU, "model.*coder.layers.0": "cpu", "model.decoder.proj": OTHER_GPU, "*.pos_emb": "cpu"}
+PROMPTS = [[5, 6, 7, 8, 9], [300], [1, 2]]
+LABELLED = [{"text": text, "label": label} for text, label in zip(TEXTS, "aba", strict=True)]
+SPOKEN = [{"audio": noise(6_900 + 3_200 * seed, seed), "sample_rate": 16_000, "text": "It is"} for seed in (0, 1)]
+GOLDEN_INPUTS = {
+    "text": {"prompt": "It is what", "steps": 1},
+    "decision": {"request": REQUEST | {"questions": {"angry": REQUEST["questions"]["angry"]}}},
+    "embedding": {"prompt": "It is"},
+    "classification": {"prompt": "It is"},
+    "rerank": {"query": "What?", "document": "It"},
+    "speech": {"audio": noise(3000), "steps": 1},
+}
+
+
+@pytest.fixture(autouse=True)
+def exact_float32():
+    """A real GPU convolves in TF32 by default."""
+    with true_float32():
+        yield
+
+
+@pytest.fixture(scope="module")
+def pair(tiny):
+    """A model on the CPU, and the same one on other devices."""
+
+    @cache
+    def load(architecture, split):
+        options = SPLITS[split]
+        if (architecture, split) == ("cohere_asr", "to and fro"):
+            options = {"device": SPEECH_SPLIT}
+        placed = refzoo.load(tiny(architecture), **options)
+        assert (len(set(placed.devices.values())) > 1) == (split != "whole")
+        return refzoo.load(tiny(architecture)), placed
+
+    return load
+
+
+every_model = pytest.mark.parametrize("architecture", [*FAMILIES, *HEADS])
+every_split = pytest.mark.parametrize("split", SPLITS)
+
+
+@every_model
+@every_split
+def test_it_runs_and_saves(pair, tmp_path, architecture, split):
+    on_cpu, placed = pair(architecture, split)
+    close(outputs(placed), outputs(on_cpu), 5e-5)
+    if placed.task == "text":
+        for sampling in ({}, {"temperature": 1.0, "top_p": 0.9, "seed": 1}):
+            assert placed.generate(PROMPTS, 4, **sampling) == on_cpu.generate(PROMPTS, 4, **sampling)
+        assert placed.score("It is", " what").total == pytest.approx(on_cpu.score("It is", " what").total, abs=1e-4)
+    if placed.task == "speech":
+        clips = [noise(5000), noise(9000, 1)]
+        assert placed.transcribe(clips, max_new_tokens=4) == on_cpu.transcribe(clips, max_new_tokens=4)
+    quant = None if architecture in HEADS else "q8_0"
+    saved = [model.save(tmp_path / name / "model.gguf", quant) for name, model in (("a", placed), ("b", on_cpu))]
+    assert saved[0].read_bytes() == saved[1].read_bytes()
+
+
+@every_model
+@every_split
+def test_a_golden_is_the_cpus_and_replays(pair, tmp_path, architecture, split):
+    on_cpu, placed = pair(architecture, split)
+    given = GOLDEN_INPUTS[placed.task]
+    expected = refzoo.golden(on_cpu, tmp_path / "cpu", **given)
+    made = refzoo.golden(placed, tmp_path / "gpu", **given)
+    assert load_file(made).keys() == load_file(expected).keys()
+    assert refzoo.assert_matches(expected, made, model=placed).method == "replay"
+    assert refzoo.assert_matches(made, expected).method == "replay"
+    with safe_open(made, "pt") as file:
+        (about,) = map(json.loads, file.metadata().values())
+    assert set(about["device"].split(", ")) == set(map(str, placed.devices.values()))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_moe", *HEADS])
+def test_a_search_for_a_cause_tries_every_mistake_there(pair, tmp_path, architecture):
+    on_cpu, placed = pair(architecture, "to and fro")
+    golden = refzoo.golden(on_cpu, tmp_path / "golden", **GOLDEN_INPUTS[placed.task])
+    key = next(key for key in load_file(golden) if key.endswith("layers.0") and not key.startswith("step."))
+    right = load_file(golden)[key]
+    wrong = {key: right + torch.randn(right.shape, generator=torch.Generator().manual_seed(0))}
+    report = refzoo.compare(golden, wrong, model=placed)
+    assert (report.first_failure, report.likely_cause[:16]) == (key, "No known mistake")
+
+
+TRAININGS = [
+    *((family, "lora", None, CHATS) for family in FAMILIES),
+    ("qwen3", "full", None, CHATS),
+    ("qwen3_5_moe", "full", None, CHATS),
+    ("qwen3", "head", "decision", DECISIONS[:2]),
+    ("decision2", "lora", None, DECISIONS[:2]),
+    ("llama", "lora", "classification", LABELLED),
+    ("cohere_asr", "lora", None, SPOKEN),
+]
+
+
+@pytest.mark.parametrize(("architecture", "method", "task", "rows"), TRAININGS, ids=lambda value: f"{value}"[:14])
+@every_split
+def test_it_trains_to_the_cpus_weights(pair, tmp_path, architecture, method, task, rows, split):
+    settings = {"epochs": 2, "lr": 1e-3, "eval_data": rows, "gradient_checkpointing": split == "split"}
+    with pytest.warns(UserWarning, match="is trained on"):
+        expected, result = (
+            refzoo.finetune(model, rows, tmp_path / str(number), method, task, **settings)
+            for number, model in enumerate(pair(architecture, split))
+        )
+    assert result.last_epoch_loss < result.first_epoch_loss
+    assert result.last_epoch_loss == pytest.approx(expected.last_epoch_loss, rel=1e-4)
+    assert result.export["largest_probability_change"] < 1e-4
+    assert nmse(*(outputs(refzoo.load(run.output)) for run in (result, expected))) < 1e-7
+
+
+def test_a_source_is_trained_where_it_is_told(tiny, tmp_path, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(RMSNorm, "forward", lambda self, x, plain=RMSNorm.forward: seen.add(x.device) or plain(self, x))
+    refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / "out", epochs=1, device={"": GPU}, gpu_layers=2)
+    assert set(map(str, seen)) == {"cpu", GPU}
+
+
+@every_split
+def test_the_tools_for_exploring(pair, split):
+    def explore(text, decider):
+        clean, corrupted = [1, 2, 3], [1, 5, 3]
+        effects = refzoo.patching_effects(text, clean, corrupted, "model.layers.*", lambda logits: logits[-1, 7])
+        (activations,) = text.activations([clean], "model.layers.*")
+        with refzoo.patch(text.module, "model.layers.0", activations["model.layers.0"][None]):
+            patched = text.logits(corrupted)
+        for plot in (plots.logit_lens, plots.chosen_experts, plots.decay):
+            plot(text, clean)
+        plots.attention(text, clean, 1)
+        plots.expert_load(text, [clean])
+        plots.decision_terms(decider, "It is", REQUEST["questions"]["team"])
+        plt.close("all")
+        explained = decider.explain("It is", REQUEST["questions"]["angry"])
+        same_json(decider.system_one(**REQUEST), pair("decision2", split)[0].system_one(**REQUEST))
+        return effects.effects, patched.cpu(), explained.weights
+
+    for ours, expected in zip(
+        *map(explore, pair("qwen3_5_moe", split)[::-1], pair("decision2", split)[::-1]), strict=True
+    ):
+        close(ours, expected, 1e-4)
+
+
+def test_a_planted_cpu_tensor_fails(pair, monkeypatch):
+    _, placed = pair("qwen3", "whole")
+    monkeypatch.setattr(RMSNorm, "forward", lambda self, x: x * torch.ones(x.shape[-1]))
+    with pytest.raises(RuntimeError, match="same device"):
+        placed.generate(PROMPTS, 1)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", *HEADS])
+def test_an_id_past_the_embedding_never_reaches_the_gpu(pair, tmp_path, architecture):
+    on_cpu, _ = pair(architecture, "whole")
+    config = on_cpu.config
+    backbone = getattr(config, "backbone", None)
+    fewer = {"backbone": type(backbone)(**vars(backbone) | {"vocab_size": 3})} if backbone else {"vocab_size": 3}
+    module = type(on_cpu.module)(type(config)(**vars(config) | fewer)).eval().to(GPU)
+    small = type(on_cpu)(module, on_cpu.tokenizer)
+    given = GOLDEN_INPUTS[small.task]
+    golden = refzoo.golden(on_cpu, tmp_path / "golden", **given)
+    rows = {"text": CHATS, "decision": DECISIONS, "speech": SPOKEN}.get(small.task)
+    attempts = [
+        lambda: refzoo.golden(small, tmp_path / "other", **given),
+        lambda: refzoo.compare(golden, golden, model=small),
+        *([lambda: refzoo.evaluate(small, rows)] if rows else []),
+        *([lambda: small.transcribe(noise(3000))] if small.task == "speech" else []),
+        *([lambda: outputs(small)] if small.task not in ("speech", "decision") else []),
+    ]
+    for attempt in attempts:
+        with pytest.raises(refzoo.RefzooError, match=r"vocabulary|embedding lacks|ids must|token id"):
+            attempt()
