@@ -7,16 +7,15 @@ used, and cannot be undone, so these tests run in a process of their own.
 
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from types import SimpleNamespace
+from functools import cache, partial
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 COUNT = 2
 CPU = torch.device("cpu")
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd  # Such an operator is made of others.
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 ASSERTING = (aten.embedding, aten.index_select, aten.gather, aten.scatter_, aten.nll_loss_forward, *INDEXING)
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -82,17 +81,16 @@ class GpuTensor(torch.Tensor):
 
 
 def dispatch(operator, *arguments, **keywords):
-    parts = operator.decompose(*arguments, **keywords)
-    if parts is not NotImplemented:
-        return parts
-    tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
+    if is_composite(operator):
+        return operator._op_dk(COMPOSITE, *arguments, **keywords)
+    tensors = tensors_in([*arguments, *keywords.values()])
     device = result_device(operator, arguments, keywords, tensors)
     if not operator.is_view:
         counts["operations"] += 1
     if waits_for_values(operator, tensors):
         note("syncs", operator)
 
-    on_host = tree_map(host_side, (arguments, keywords))
+    on_host = host_side(arguments), {name: host_side(value) for name, value in keywords.items()}
     with capturing[0].recording(operator, *on_host) if capturing else nullcontext([]) as recorded:
         try:
             results = operator(*on_host[0], **on_host[1])
@@ -103,6 +101,10 @@ def dispatch(operator, *arguments, **keywords):
         recorded.append(results)
 
     def placed(result):
+        if isinstance(result, list | tuple):
+            return [placed(one) for one in result]
+        if not isinstance(result, torch.Tensor):
+            return result
         written = next((one for one in tensors if host_side(one) is result), None)
         if written is None or not operator._schema.is_mutable:
             return result if device == CPU else GpuTensor(result, device)
@@ -110,10 +112,23 @@ def dispatch(operator, *arguments, **keywords):
             written.data = GpuTensor(result, device)
         return written
 
-    return tree_map_only(torch.Tensor, placed, results)
+    return tuple(placed(results)) if isinstance(results, tuple) else placed(results)
+
+
+@cache
+def is_composite(operator):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), COMPOSITE)
+
+
+def tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def host_side(value):
+    if isinstance(value, list | tuple):
+        return [host_side(item) for item in value]
     if isinstance(value, torch.device):
         return CPU
     return value.host if isinstance(value, GpuTensor) else value
@@ -163,8 +178,6 @@ def note(what, operator):
 class Graph:
     """A replay runs the captured operators again on the same memory, and no Python."""
 
-    replays = 0
-
     def __init__(self):
         self.steps = []
         self.overwritten = []
@@ -180,10 +193,9 @@ class Graph:
             self.steps.append((operator, arguments, keywords, *results))
 
     def replay(self):
-        Graph.replays += 1
         for operator, arguments, keywords, held in self.steps:
             fresh = operator(*arguments, **keywords)
-            for target, values in zip(tree_leaves(held), tree_leaves(fresh), strict=True):
+            for target, values in zip(tensors_in(held), tensors_in(fresh), strict=True):
                 target.copy_(values)
 
 
@@ -198,6 +210,14 @@ def capture(graph, **options):
         for target, values in reversed(graph.overwritten):
             if target.shape == values.shape:
                 target.copy_(values)
+
+
+class Stream:
+    def __init__(self, device):
+        pass
+
+    def wait_stream(self, other):
+        pass
 
 
 class Backend(backend_registration._DummyBackendModule):
@@ -229,9 +249,8 @@ def install():
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(…, device=)` then copies through the dispatcher.
     torch.autograd.set_multithreading_enabled(False)  # Autograd has a thread for one such device only.
 
-    stream = SimpleNamespace(wait_stream=lambda other: None)
     torch.cuda.device_count = lambda: COUNT
-    torch.cuda.Stream = torch.cuda.current_stream = lambda device: stream
+    torch.cuda.Stream = torch.cuda.current_stream = Stream
     torch.cuda.stream = nullcontext
     torch.cuda.CUDAGraph = Graph
     torch.cuda.graph = capture

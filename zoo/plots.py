@@ -16,6 +16,7 @@ from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.weights import plan
 from refzoo.models.conformer import SUBSAMPLING
 from refzoo.ops import Experts
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
 
@@ -120,7 +121,7 @@ def logit_lens(model: AnyModel, prompt: Prompt, every: int = 1, ax: Axes | None 
     layers = range(last % every, last + 1, every)  # The last layer is always among them.
     guesses = []
     for layer in layers:
-        logits = model.module.lm_head(backbone.norm(streams[layer]))
+        logits = run_where_it_lies(model.module.lm_head, run_where_it_lies(backbone.norm, streams[layer]))
         require(logits.isfinite().all(), f"the logits are not finite after layer {layer}")
         guesses.append(logits.float().softmax(-1).max(-1))
 

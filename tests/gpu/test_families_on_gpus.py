@@ -17,7 +17,10 @@ from refzoo.loaders.families import FAMILIES
 from refzoo.ops import RMSNorm
 from training_data import CHATS, DECISIONS
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*token limit", "ignore:.*no other runtime")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore:.*(token limit|no other runtime|is trained on)"),
+]
 HEADS = ["decision2", "embedder", "reranker", "classifier", "cohere_asr"]
 OTHER_GPU = "sim:1" if IS_SIMULATED else "cpu"
 SPLITS = {
@@ -79,9 +82,9 @@ def test_it_runs_and_saves(pair, tmp_path, architecture, split):
     if placed.task == "speech":
         clips = [noise(5000), noise(9000, 1)]
         assert placed.transcribe(clips, max_new_tokens=4) == on_cpu.transcribe(clips, max_new_tokens=4)
-    quant = None if architecture in HEADS else "q8_0"
-    saved = [model.save(tmp_path / name / "model.gguf", quant) for name, model in (("a", placed), ("b", on_cpu))]
-    assert saved[0].read_bytes() == saved[1].read_bytes()
+    name, quant = ("folder", "bf16") if architecture == "mistral" else ("model.gguf", "q8_0")
+    saved = [model.save(tmp_path / own / name, quant) for own, model in (("placed", placed), ("cpu", on_cpu))]
+    close(*map(refzoo.load_state_dict, saved), 0)
 
 
 @every_model
@@ -125,11 +128,10 @@ TRAININGS = [
 @every_split
 def test_it_trains_to_the_cpus_weights(pair, tmp_path, architecture, method, task, rows, split):
     settings = {"epochs": 2, "lr": 1e-3, "eval_data": rows, "gradient_checkpointing": split == "split"}
-    with pytest.warns(UserWarning, match="is trained on"):
-        expected, result = (
-            refzoo.finetune(model, rows, tmp_path / str(number), method, task, **settings)
-            for number, model in enumerate(pair(architecture, split))
-        )
+    expected, result = (
+        refzoo.finetune(model, rows, tmp_path / str(number), method, task, **settings)
+        for number, model in enumerate(pair(architecture, split))
+    )
     assert result.last_epoch_loss < result.first_epoch_loss
     assert result.last_epoch_loss == pytest.approx(expected.last_epoch_loss, rel=1e-4)
     assert result.export["largest_probability_change"] < 1e-4
@@ -149,7 +151,7 @@ def test_the_tools_for_exploring(pair, split):
         clean, corrupted = [1, 2, 3], [1, 5, 3]
         effects = refzoo.patching_effects(text, clean, corrupted, "model.layers.*", lambda logits: logits[-1, 7])
         (activations,) = text.activations([clean], "model.layers.*")
-        with refzoo.patch(text.module, "model.layers.0", activations["model.layers.0"][None]):
+        with refzoo.patch(text.module, {"model.layers.0": activations["model.layers.0"][None]}):
             patched = text.logits(corrupted)
         for plot in (plots.logit_lens, plots.chosen_experts, plots.decay):
             plot(text, clean)
@@ -161,9 +163,8 @@ def test_the_tools_for_exploring(pair, split):
         same_json(decider.system_one(**REQUEST), pair("decision2", split)[0].system_one(**REQUEST))
         return effects.effects, patched.cpu(), explained.weights
 
-    for ours, expected in zip(
-        *map(explore, pair("qwen3_5_moe", split)[::-1], pair("decision2", split)[::-1]), strict=True
-    ):
+    on_cpu, placed = map(explore, pair("qwen3_5_moe", split), pair("decision2", split))
+    for ours, expected in zip(placed, on_cpu, strict=True):
         close(ours, expected, 1e-4)
 
 

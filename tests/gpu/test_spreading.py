@@ -135,10 +135,10 @@ def test_auto_fills_the_gpus_in_turn_and_leaves_room(deep, free):
 
 
 def test_memory_is_checked_for_each_device(deep, free, monkeypatch):
-    free(1000, 1000)
+    free(2000, 2000)
     assert paths_on(refzoo.load(deep, {"": "cpu", "model.norm": GPU}), GPU) == ["model.norm"]
     monkeypatch.setattr(Stored, "raw", lambda *_: pytest.fail("a weight was read"))
-    with pytest.raises(RefzooError, match=f'1.0 kB are free on {GPU}; try .* device "auto" or fewer gpu_layers'):
+    with pytest.raises(RefzooError, match=f'2.0 kB are free on {GPU}; try .* device "auto" or fewer gpu_layers'):
         refzoo.load(deep, GPU, gpu_layers=2)
 
 

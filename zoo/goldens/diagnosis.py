@@ -178,7 +178,7 @@ class Diagnosis:
         found = None if output is None else overlap(self.key, self.replay.tensors[self.key], output.shape)
         if output is None or found is None:
             return False
-        ours = output[found.region].cpu().isnan()
+        ours = output[found.region].isnan()
         theirs = ~found.values.isfinite()
         return bool(ours[theirs].all() and ours.sum() <= NAN_SLACK * theirs.sum())
 
@@ -385,7 +385,7 @@ class Diagnosis:
         """Inside the block, the blocks that are not suspected give their recorded output without running."""
 
         def recorded(path: str, x: Tensor, *arguments: object) -> Tensor:
-            output = self.replay.block_outputs[self.run.prefix + path][None]
+            output = self.replay.block_outputs[self.run.prefix + path][None].to(x.device)
             added_frames = x[:, output.shape[1] :]  # A mistake may have added one.
             return torch.cat((output, added_frames), 1)
 

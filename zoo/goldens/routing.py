@@ -32,7 +32,7 @@ class Route(NamedTuple):
     def gaps(self) -> Tensor:
         """[T]: how far the best expert that is left out lies above the worst chosen one. It is negative at no flip."""
         logits = self.logits.to("cpu", torch.float64)
-        chosen = self.chosen.cpu()
+        chosen = self.chosen
         return logits.scatter(-1, chosen, -torch.inf).amax(-1) - logits.gather(-1, chosen).amin(-1)
 
     def errors(self) -> Tensor:
@@ -56,7 +56,7 @@ class Route(NamedTuple):
         contested = ranked[safe : used + CONTESTED_RANKS]
         choices = torch.tensor([[*ranked[:safe], *rest] for rest in combinations(contested, used - safe)])
         errors = Route(logits.expand(len(choices), -1), choices).errors()
-        is_other = ~same_sets(choices, self.chosen[position].cpu())
+        is_other = ~same_sets(choices, self.chosen[position])
         return [choices[index] for index in errors.argsort(stable=True) if is_other[index] and errors[index] <= limit]
 
     def flips(self, key: str, ours: Tensor) -> list[Flip]:

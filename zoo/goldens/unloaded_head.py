@@ -22,7 +22,7 @@ def unloaded_head_cause(replay: Replay, failure: Line) -> str | None:
     found = overlap(key, replay.tensors[key], replay.exact[key].shape)
     if found is None or not any(prefix + stream in replay.tensors for stream in streams):
         return None
-    ours = replay.exact[key][found.region].cpu()
+    ours = replay.exact[key][found.region]
     cosines = cosine_similarity(found.values.to(ours), ours, -1)
     if cosines.abs().max() > min(0.5, UNRELATED / ours.shape[-1] ** 0.5):
         return None

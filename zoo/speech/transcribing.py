@@ -126,7 +126,11 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
 
     def prompt_ids(self, language: str = "en", punctuation: bool = True) -> list[int]:
         pieces = PROMPT.format(self.language_code(language), "pnc" if punctuation else "nopnc").split()
-        return [self.tokenizer.token_id(piece) for piece in pieces]
+        return self._within_vocabulary([self.tokenizer.token_id(piece) for piece in pieces])
+
+    def _within_vocabulary(self, ids: list[int]) -> list[int]:
+        require(max(ids) < self.config.vocab_size, "the tokenizer gives an id that the model's embedding lacks")
+        return ids
 
     @property
     def end_ids(self) -> tuple[int, ...]:

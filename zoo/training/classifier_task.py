@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from refzoo.loaders.progress import progress
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import Classifier
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import RefzooError, blame, require
 
 from ..batching import groups
@@ -109,7 +110,7 @@ class ClassifierTask(ChoiceTask[ClassifierModel, ClassifierExample]):
         if "ids" in batch:
             logits = module(batch["ids"], batch["real"].sum(1))
         else:
-            logits = cast(Classifier, unwrapped(module)).score(batch["states"])
+            logits = run_where_it_lies(cast(Classifier, unwrapped(module)).score, batch["states"])
         return _answer_logits(logits)
 
     def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:

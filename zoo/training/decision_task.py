@@ -20,6 +20,7 @@ from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.progress import progress
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models.decision2 import QUESTION_TYPES, Decision2
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import RefzooError, require
 
 from ..arguments import require_number
@@ -181,7 +182,7 @@ class DecisionTask(ChoiceTask[DecisionModel, DecisionExample]):
         if "ids" in batch:
             return cast(Tensor, module(batch["ids"], batch["option_rows"], batch["query_rows"]))
         head = cast(Decision2, unwrapped(module)).head
-        logits: Tensor = head(batch["candidates"], batch["queries"])
+        logits = run_where_it_lies(head, batch["candidates"], batch["queries"])
         return logits.masked_fill(batch["option_rows"] < 0, -torch.inf)
 
     def own_loss(self, module: nn.Module, batch: Batch) -> Tensor:

@@ -106,7 +106,7 @@ class SpeechTask(TokenTask[SpeechModel, SpeechExample, Heard]):
         reply = [*tokenizer.encode(text, add_special_tokens=False), self.model.end_ids[0]]
         if purpose != "evaluate":
             require(len(reply) <= room, f"the text has {len(reply)} tokens, and the decoder has room for {room}")
-        return reply
+        return self.model._within_vocabulary(reply)
 
     def batch(self, examples: Sequence[SpeechExample]) -> Batch:
         clips = [read_audio(example.audio) for example in examples]

@@ -22,7 +22,7 @@ def _other_pooling(site: Site[Pool, Pooling], states: Tensor, counted: Tensor) -
 
 def _before_the_norm(site: Site[Pool, None], states: Tensor, counted: Tensor) -> Tensor:
     assert isinstance(site.run, PooledRun)
-    return site.right(site.run.before_norm, counted)
+    return site.right(site.run.before_norm.to(states.device), counted)
 
 
 def _with_pad_tokens(site: Site[Pool, None], states: Tensor, counted: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _empty_head(site: Site[Score, None], x: Tensor) -> Tensor:
 
 def _no_head(site: Site[FromLogits, None], logits: Tensor) -> Tensor:
     assert site.run.pooled is not None
-    return site.run.pooled[None].softmax(-1)[:, : site.module.kept]
+    return site.run.pooled[None].to(logits.device).softmax(-1)[:, : site.module.kept]
 
 
 def _logit_difference(site: Site[FromLogits, None], logits: Tensor) -> Tensor:

@@ -103,5 +103,5 @@ def _turned(source: str, index: int, call: Call, k: Tensor, v: Tensor) -> tuple[
 def _from_layer(which: str, role: str, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     block = call.neighbour(which)
     others = call.arguments(role, block)[1:3] if block else ()
-    fitting = [other for other in others if isinstance(other, Tensor) and other.shape == k.shape == v.shape]
+    fitting = [other.to(k) for other in others if isinstance(other, Tensor) and other.shape == k.shape == v.shape]
     return (fitting[0], fitting[1]) if len(fitting) == 2 else (k, v)

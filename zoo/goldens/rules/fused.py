@@ -54,4 +54,6 @@ def _of_one(scene: Scene, block: str, fused: str, roles: list[str], widths: list
 
 
 def _part(roles: list[str], index: int, reorder: Reorder, groups: int, call: Call, right: Forward, x: Tensor) -> Tensor:
-    return reorder([call.rights[role](x) for role in roles], groups)[index]
+    parts = [call.rights[role](x) for role in roles]
+    fits = all(part.shape[-1] % groups == 0 for part in parts)  # The groups may be those of another stack's blocks.
+    return (reorder(parts, groups) if fits else parts)[index]

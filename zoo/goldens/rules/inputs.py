@@ -99,7 +99,7 @@ def _reading(source: str, call: Call, right: Forward, x: Tensor, *rest: object) 
 
 def _reading_stream(scene: Scene, source: str, site: Site[nn.Module, None], x: Tensor, *rest: object) -> Tensor:
     other = scene.recording.outputs.get(scene.run.prefix + source, x)
-    return site.right(other if other.shape == x.shape else x, *rest)
+    return site.right(other.to(x.device) if other.shape == x.shape else x, *rest)
 
 
 def _after(second: str, call: Call, right: Forward, x: Tensor, *rest: object) -> Tensor:

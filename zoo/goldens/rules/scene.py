@@ -130,13 +130,15 @@ class Call:
         return neighbour(self.scene.run, self.block, which)
 
     def output(self, role: str, block: str | None = None, prefix: str | None = None) -> Tensor | None:
-        """Of this block in this pass, unless another is named."""
+        """Of this block in this pass, unless another is named. It is on this block's device."""
         if role == INPUT and block is None and prefix is None:
             return self.x
         start = self.scene.run.prefix if prefix is None else prefix
         if role == INPUT:
-            return first_tensor(self.scene.recording.inputs.get(start + (block or self.block), ()))
-        return self.scene.recording.outputs.get(start + path_of(block or self.block, role))
+            found = first_tensor(self.scene.recording.inputs.get(start + (block or self.block), ()))
+        else:
+            found = self.scene.recording.outputs.get(start + path_of(block or self.block, role))
+        return None if found is None else found.to(self.x.device)
 
     def arguments(self, role: str, block: str | None = None) -> tuple[object, ...]:
         return self.scene.recording.inputs.get(self.scene.run.prefix + path_of(block or self.block, role), ())
@@ -156,7 +158,7 @@ def first_tensor(arguments: Sequence[object]) -> Tensor | None:
 
 
 def is_same(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.flatten(), second.flatten())
+    return torch.equal(first.flatten().cpu(), second.flatten().cpu())
 
 
 def is_leaf(module: nn.Module) -> bool:

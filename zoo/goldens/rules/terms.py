@@ -32,7 +32,7 @@ def wrong_terms(scene: Scene) -> Iterator[Mistake]:
 def _terms_of(total: Tensor, sources: dict[str, Tensor]) -> tuple[str, ...]:
     """The first of them is the residual."""
     width = total.shape[-1]
-    rows = {name: values.flatten()[-width:] for name, values in sources.items()}
+    rows = {name: values.flatten()[-width:].cpu() for name, values in sources.items()}
     for count in range(2, MOST_TERMS + 1):
         for terms in combinations(rows, count):
             if torch.allclose(

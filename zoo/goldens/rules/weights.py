@@ -9,6 +9,8 @@ from typing import cast
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from refzoo.ops.devices import brought_to
+
 from ...fast.packed import Packed
 from ..mistakes.mistake import Mistake, Site
 from ..runs import split_key
@@ -111,16 +113,22 @@ def _as_layer(which: str, role: str, call: Call, right: Forward, *arguments: obj
     other = modules.get(path_of(block, role)) if block and block != call.block else None
     if other is None or not _are_alike(modules[path_of(call.block, role)], other):
         return right(*arguments)
-    return other.forward(*arguments)
+    return _forward_of(other, *arguments)
 
 
 def _as_module(other: nn.Module, site: Site[nn.Module, None], *arguments: object) -> Tensor:
-    return other.forward(*arguments)
+    return _forward_of(other, *arguments)
+
+
+def _forward_of(other: nn.Module, *arguments: object) -> Tensor:
+    """The other module may lie on another device. Its hooks do not run."""
+    moved = [brought_to(other, value) if isinstance(value, Tensor) else value for value in arguments]
+    return other.forward(*moved).to(cast(Tensor, arguments[0]).device)
 
 
 def _times_table(table: nn.Module, site: Site[nn.Linear, None], x: Tensor) -> Tensor:
-    return F.linear(x, cast(nn.Embedding, table).weight.to(x.dtype), site.module.bias)
+    return F.linear(x, cast(nn.Embedding, table).weight.to(x), site.module.bias)
 
 
 def _rows_of(head: nn.Module, site: Site[nn.Embedding, None], ids: Tensor) -> Tensor:
-    return F.embedding(ids, cast(nn.Linear, head).weight).double()
+    return F.embedding(ids, cast(nn.Linear, head).weight.to(ids.device)).double()

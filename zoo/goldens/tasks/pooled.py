@@ -20,6 +20,7 @@ from ...model import AnyModel
 from ..inputs import DEFAULT_STEPS, STEPS, Given, Inputs, Pass, TextToTokenize
 from ..llama_graphs import graph_of
 from ..llama_graphs.graph import Graph
+from ..precision import true_float32
 from ..runs import Run
 
 POOL = "pool"
@@ -80,7 +81,7 @@ class PooledRun(Run):
             (self.before_norm,) = arguments
 
         def keep_pooled(pool: object, arguments: object, output: Tensor) -> None:
-            self.pooled = output[0]
+            self.pooled = output[0].cpu()
 
         module = self.module
         with module.model.norm.register_forward_pre_hook(keep_stream), module.pool.register_forward_hook(keep_pooled):
@@ -135,7 +136,7 @@ class PooledRun(Run):
         pool = self.module.pool
         right = pool.forward
         with ExitStack() as stack:
-            stack.enter_context(overriding(self.module.model, "forward", lambda ids: states[None]))
+            stack.enter_context(overriding(self.module.model, "forward", lambda ids: states[None].to(ids.device)))
             stack.enter_context(overriding(pool, "forward", lambda x, counted: right(x, torch.ones_like(counted))))
             return self.outputs_on(ids, [key])[key]
 
@@ -144,8 +145,8 @@ class PooledRun(Run):
         outputs: dict[str, Tensor] = {}
 
         def keep(path: str, output: Tensor) -> None:
-            outputs[path] = output[0]
+            outputs[path] = output[0].cpu()
 
-        with hooked(self.root, keys, keep):
+        with true_float32(), hooked(self.root, keys, keep):
             self.run_on(ids)
         return outputs

@@ -37,7 +37,7 @@ class ScoringRun(PooledRun):
         assert exact_pooled is not None
         assert self.pooled is not None
         pooled = exact_pooled.double()
-        weight = self.module.score.weight.detach().double()
+        weight = self.module.score.weight.detach().cpu().double()
         logits = weight @ pooled
         rounding = unit_roundoff(dtype) ** 2 / 3
         channel_variance = (self.pooled.double() - pooled).square().mean() + rounding * pooled.square().mean()

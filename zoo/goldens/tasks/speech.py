@@ -14,6 +14,7 @@ from refzoo.loaders.containers.stored import Stored
 from refzoo.models import CohereAsr
 from refzoo.models.conformer import RelativeAttention
 from refzoo.ops.blocks import PLAIN_TYPES
+from refzoo.ops.devices import run_where_it_lies
 from refzoo.ops.errors import require
 from refzoo.ops.log_mel import HOP, MIN_SAMPLES
 from refzoo.ops.norms import at_least_float32
@@ -140,7 +141,7 @@ class SpeechRun(DecodingRun):
         # Without the last frame, which is padding, no mask is needed and every value is one that ports agree on.
         frames = samples.shape[1] // HOP
         states = self.module.model.encoder(features[:, :frames].to(dtype))
-        return self.module.model.decoder.proj(states)
+        return run_where_it_lies(self.module.model.decoder.proj, states)
 
 
 def _as_states(given: Tensor, width: int) -> Tensor:
