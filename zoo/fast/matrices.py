@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refzoo.loaders.containers.stored import VALUES_AT_ONCE, Stored
+from refzoo.loaders.containers.stored import Stored
 from refzoo.loaders.device_map import CPU
 from refzoo.ops.blocks import dequantize
 from refzoo.ops.norms import at_least_float32
@@ -18,6 +18,7 @@ from refzoo.ops.norms import at_least_float32
 from .cpu.tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
 
 VALUES_IN_A_PRODUCT = 2**21  # So many are dequantised at once for PyTorch's product.
+VALUES_IN_A_READING = 2**21  # With fewer, most of a load is starting threads; with more, its peak of memory rises.
 ALIGNMENT = 64  # No vector then lies across two lines of the cache.
 FEWEST_TO_TIME = 2**18  # On fewer weights, PyTorch's calls alone take longer than the kernel.
 LARGEST_TO_TIME = 512  # A larger batch goes the way that this one does.
@@ -49,7 +50,7 @@ class Matrix:
         self.device = self.parts[0].device  # Unlike "cuda", this has a number.
         flat = replace(stored, shape=(self.rows, self.columns))
         reordered = None if stored.row_order is None else flat.raw()[stored.row_order]
-        step = self.piece_rows(VALUES_AT_ONCE)
+        step = self.piece_rows(VALUES_IN_A_READING)
         for start in range(0, self.rows, step):
             self.store(start, flat.raw(start, start + step) if reordered is None else reordered[start : start + step])
 
