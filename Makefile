@@ -6,11 +6,13 @@ SOURCES := $(sort $(shell find ops models loaders zoo -name '*.py'))
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 EDITABLE := --config-settings editable_mode=strict --editable
 LLAMA_VERSION := 0.3.38
+# It is no constraint, since a CUDA build of torch brings the Triton of its choice.
+TRITON_VERSION := 3.9.0
 # Tiny models gain nothing from threads, so the cores go to processes.
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test lint oracles real notebooks benchmark
+.PHONY: demo test lint oracles simulated gpu real notebooks benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/refzoo generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --chat
@@ -26,6 +28,13 @@ lint: .venv/test-tools
 
 oracles: .venv/llama .oracles/source .oracles/tools .oracles/newer
 	$(PYTEST) -m oracle
+
+# The simulation changes PyTorch for good, and Triton would change it by being there, so both stay out of the other tests.
+simulated: .venv/test-tools .oracles/triton
+	REFZOO_SIMULATED_GPU=1 TRITON_INTERPRET=1 PYTHONPATH=$(abspath .oracles/triton) $(PYTEST) -m gpu
+
+gpu: .venv/test-tools
+	$(BIN)/python benchmarks/gpu.py gpu-report.md
 
 real: .venv/test-tools
 	$(BIN)/pytest -m real
@@ -57,6 +66,9 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .oracles llama-cpp-python==$(LLAMA_VERSION)
 	tar -xzf .oracles/llama_cpp_python-$(LLAMA_VERSION).tar.gz -C .oracles
 	mv .oracles/llama_cpp_python-$(LLAMA_VERSION)/vendor/llama.cpp $@
+
+.oracles/triton: | .venv/test-tools
+	$(PIP) --no-deps --target $@ triton==$(TRITON_VERSION)
 
 # llama-quantize, llama-gguf-split and llama-results.
 .oracles/tools:

@@ -5,21 +5,14 @@ namesake's blocks, so it has the type that Q4_K_M gives it, and the values of a 
 """
 
 import tempfile
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
 from pathlib import Path
 
-import gguf
 import torch
 
+from drawn_files import SPREAD, write_drawn
 from files import HOME, qwen_sized_tokenizer
-from refzoo.loaders.checkpoint import Export, Quantised
-from refzoo.loaders.containers.atomic import replacing_file
 from refzoo.loaders.containers.sources import open_source
-from refzoo.loaders.containers.stored import Stored
-from refzoo.loaders.dialects import text_gguf
-from refzoo.loaders.dialects.gguf_model import entries
-from refzoo.loaders.weights import skeleton
 from refzoo.ops.blocks import block_size
 from refzoo.tiny_models import tiny_model
 
@@ -36,24 +29,6 @@ QWEN3_30B = {
     "moe_intermediate_size": 768,
 }
 LAYERS = 4
-SPREAD = 0.02  # the standard deviation of a matrix's values
-
-
-@dataclass(frozen=True)
-class DrawnBlocks:
-    """Stands in for a `Stored` tensor of `shape`."""
-
-    pool: Stored
-    shape: tuple[int, ...]
-
-    @property
-    def kind(self):
-        return self.pool.kind
-
-    def raw(self):
-        values, nbytes = block_size(self.kind)
-        blocks = self.pool.raw().view(-1, nbytes)
-        return blocks[torch.randint(len(blocks), (prod(self.shape) // values,))]
 
 
 def narrow_model(layers):
@@ -69,19 +44,14 @@ def narrow_model(layers):
 def write_experts(path, layers, sizes):
     torch.manual_seed(0)
     narrow = narrow_model(layers)
-    config = replace(narrow.config, **sizes)
-    shapes = {name: tuple(like.shape) for name, like in skeleton(config).state_dict().items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        tensors = open_source(narrow.save(Path(scratch, "narrow.gguf"), "q4_k_m")).tensors()
 
-    def unquantised(name):
-        """A norm or a router."""
-        return torch.ones(shapes[name]) if len(shapes[name]) == 1 else SPREAD * torch.randn(shapes[name])
+        def pool_of(name):
+            kind = tensors[name].kind
+            return None if kind == "F32" else (kind, tensors[name].raw().view(-1, block_size(kind)[1]))
 
-    export = Export(config, shapes, unquantised, "F32", qwen_sized_tokenizer(), {"name": path.stem})
-    in_file = entries(export, text_gguf.table(config), lambda _: "F32")
-    with tempfile.TemporaryDirectory() as scratch, replacing_file(path) as file:
-        pools = open_source(narrow.save(Path(scratch, "narrow.gguf"), "q4_k_m")).tensors()
-        drawn = {name: DrawnBlocks(pool, in_file[name].shape) for name, pool in pools.items() if pool.kind != "F32"}
-        text_gguf.write(replace(export, quantised=Quantised(gguf.LlamaFileType.MOSTLY_Q4_K_M, drawn)), file)
+        write_drawn(path, replace(narrow.config, **sizes), qwen_sized_tokenizer(), pool_of)
 
 
 def experts_file():

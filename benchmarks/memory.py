@@ -47,7 +47,7 @@ def transformers_load(path):
 
 
 def llama_cpp_load(path):
-    from peers import LlamaCpp
+    from llama_peer import LlamaCpp
 
     yield
     LlamaCpp(Path(path))

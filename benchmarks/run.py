@@ -13,7 +13,7 @@ import transformers
 from length import length
 from memory_parts import load, scaling
 from speech_parts import speech, speech_decoder
-from text_parts import cuda, decisions, dense, embedding, experts, packed, prefill, qwen3_5, training
+from text_parts import decisions, dense, embedding, experts, packed, prefill, qwen3_5, training
 
 PARTS = {
     part.__name__: part
@@ -28,7 +28,6 @@ PARTS = {
         speech,
         speech_decoder,
         training,
-        cuda,
         load,
         scaling,
         length,

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 import files
 import refzoo
 from experts_file import experts_file
+from llama_peer import LlamaCpp
 from memory import measure
-from peers import LlamaCpp, Ours, Transformers, our_engines
+from peers import Ours, Transformers, our_engines
 from refzoo.decision.branches import option_logits
 from refzoo.decision.questions import Row
 from refzoo.training.new_heads import with_decision_head
@@ -176,14 +177,3 @@ def training():
         {name: partial(step, losses[name], held) for name, held in zip(losses, optimizers, strict=True)}
     )
     report("Full training step, SmolLM2, 2 × 128 tokens", seconds, "refzoo", "transformers")
-
-
-def cuda():
-    if not torch.cuda.is_available():
-        return
-    engines = {
-        "graph": Ours(refzoo.load(files.qwen(), "cuda", "bf16", cuda_graph=True)),
-        "eager": Ours(refzoo.load(files.qwen(), "cuda", "bf16")),
-        "transformers": Transformers(their_model(files.qwen(), torch.bfloat16).cuda()),
-    }
-    decode("bfloat16 on CUDA", engines, nbytes=0, shapes=SHAPES[:1])

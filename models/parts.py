@@ -78,7 +78,7 @@ def movable_parts(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 
     They are the blocks, the experts within a block, and whatever else has weights and stands beside a stack's blocks.
     """
-    parts = {}
+    parts: dict[str, nn.Module] = {}
     for name, child in root.named_children():
         path = prefix + name
         if isinstance(root, Stack) and child is root.layers:
@@ -95,7 +95,7 @@ def _expert_lists(module: nn.Module, path: str) -> dict[str, nn.Module]:
     """It does not look inside them, since a model has thousands of experts."""
     if isinstance(module, ExpertList):
         return {path: module}
-    lists = {}
+    lists: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         lists |= _expert_lists(child, f"{path}.{name}")
     return lists

@@ -165,11 +165,10 @@ def test_each_model_runs_in_each_dtype(device, architecture, dtype, bound, tiny)
             assert len(model.transcribe(noise(4000), max_new_tokens=3).token_ids) == 3
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_smollm2_gives_transformers_tokens(device):
-    ours = refzoo.load(SMOL, device)
+def test_smollm2_gives_transformers_tokens():
+    ours = refzoo.load(SMOL)
     theirs, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(device),
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
         AutoTokenizer.from_pretrained(SMOL),
     )
     messages = [{"role": "user", "content": "What is the capital of France?"}]
@@ -181,6 +180,6 @@ def test_smollm2_gives_transformers_tokens(device):
     assert results[-1].prompt_ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert (results[-1].text, results[-1].stop_reason) == ("The capital of France is Paris.", "end_token")
     for result in results:
-        ids = torch.tensor([result.prompt_ids], device=device)
+        ids = torch.tensor([result.prompt_ids])
         assert result.token_ids == theirs.generate(ids, do_sample=False, max_new_tokens=16)[0, ids.shape[1] :].tolist()
         assert nmse(ours.logits(result.prompt_ids), theirs(ids).logits[0].detach()) < 1e-10

@@ -10,6 +10,7 @@ import refzoo
 from helpers import close
 from refzoo.conformance.block_files import write_random_blocks
 from refzoo.fast.cpu import fused_step, program, races
+from refzoo.fast.cpu.block_kernels import MOST_STREAMS, row_kernel
 from refzoo.fast.matrices import Matrix
 from refzoo.tiny_models import tiny_model
 
@@ -64,6 +65,16 @@ def test_the_winner_serves_the_product(wide, monkeypatch, wins, loser):
     monkeypatch.setattr(Matrix, loser, lambda *_: pytest.fail("the loser ran"))
     x = torch.randn(100, head.in_features, generator=torch.Generator().manual_seed(0))
     close(head(x), x @ head.dense().T, 2e-5)
+
+
+@pytest.mark.parametrize(("wins", "count"), [(True, 1), (False, MOST_STREAMS)])
+def test_a_race_chooses_the_streams(wide, monkeypatch, wins, count):
+    head = refzoo.load(wide, packed=True).module.lm_head
+    monkeypatch.setattr(races, "_first_is_faster", lambda first, second: wins)
+    asked = []
+    monkeypatch.setattr(program, "row_kernel", lambda *given: asked.append(given) or row_kernel(*given))
+    head.matrix._kernel_product(torch.ones(1, head.in_features), head.out_features)
+    assert asked[-1] == ("Q4_0", count)
 
 
 def test_without_openmp_the_results_are_the_same_and_a_warning_says_so(wide, two_threads, monkeypatch):

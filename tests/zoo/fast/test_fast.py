@@ -26,7 +26,8 @@ from helpers import (
     stored_blocks,
 )
 from refzoo.batching import pad_right
-from refzoo.fast.cpu import dense
+from refzoo.fast.cpu import dense, streams
+from refzoo.fast.cpu.block_kernels import MOST_STREAMS
 from refzoo.fast.cpu.fused_step import FusedStep
 from refzoo.fast.cpu.tiles import LAYOUTS
 from refzoo.fast.cuda.graph_step import GraphStep
@@ -52,6 +53,7 @@ def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, monkeypatch, kind, ro
     assert torch.equal(torch.cat([piece for _, piece in matrix.pieces(32 * 512)]), dense)
     assert torch.equal(matrix.look_up(ids := torch.tensor([rows - 1, 0, rows // 2, 0])), dense[ids])
     for batch, by_kernel in product((1, 2, 3, 4, 11, 400), (True, False)):
+        monkeypatch.setattr(streams, "fastest_streams", lambda weights, count=MOST_STREAMS if batch == 2 else 1: count)
         monkeypatch.setattr(matrix, "_kernel_is_faster", lambda batch, choice=by_kernel: choice)
         x = torch.randn(batch, 512)
         # A float32 sum's error scales with the size of its terms, however small the result.

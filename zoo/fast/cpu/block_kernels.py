@@ -16,21 +16,22 @@ from .vectors import I64, Emitter
 # A product's kernel takes a matrix's descriptor, x, y, the batch, and a range of rows.
 # The descriptor is the address of five integers: the addresses of up to three tensors, the rows and the columns.
 KERNEL = types.int32(*[types.int64] * 6)
-# A row of x meets this many tiles at once, which is as many as the registers hold. No sum then waits for itself.
-STREAMS = 4 if HAS_AVX512 else 2
+MOST_STREAMS = 4 if HAS_AVX512 else 2  # The registers hold the sums of so many tiles.
 
 
 @intrinsic(prefer_literal=True)
-def multiply_tiles(context: Any, kind: Any, descriptor: Any, tiles: Any, x: Any, sums: Any, out: Any) -> Any:
-    """Runs the code of `emit_product` on the STREAMS tiles whose numbers lie at the address `tiles`."""
+def multiply_tiles(
+    context: Any, kind: Any, streams: Any, descriptor: Any, tiles: Any, x: Any, sums: Any, out: Any
+) -> Any:
+    """Runs the code of `emit_product` on the `streams` tiles whose numbers lie at the address `tiles`."""
     layout = LAYOUTS[kind.literal_value]
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _kind, descriptor, tiles, x, sums, out = arguments
-        numbers = [Emitter(builder).load(tiles, I64, I64(stream)) for stream in range(STREAMS)]
+        _kind, _streams, descriptor, tiles, x, sums, out = arguments
+        numbers = [Emitter(builder).load(tiles, I64, I64(stream)) for stream in range(streams.literal_value)]
         emit_product([TileReader(builder, layout, descriptor, tile) for tile in numbers], x, sums, out)
 
-    return types.void(kind, *[types.int64] * 5), emit
+    return types.void(kind, streams, *[types.int64] * 5), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -64,14 +65,13 @@ def _prepare(x_at: int, scaling: np.ndarray, group_size: int, scaled: np.ndarray
 
 
 @cache
-def row_kernel(kind: str) -> Any:
+def row_kernel(kind: str, streams: int) -> Any:
     """y [batch, rows] = x [batch, columns] · Wᵀ, for the rows from `first`, which starts a tile, to `last`.
 
-    It takes one row of x at a time, and multiplies the codes as it unpacks them.
+    It takes one row of x at a time, and multiplies the codes as it unpacks them, from `streams` tiles at once.
     """
     layout = LAYOUTS[kind]
     group_size = layout.group
-    streams = STREAMS
     scaling = np.array([2.0 ** -shift_of(place, layout) for place in range(RUN)], np.float32)
 
     def product(descriptor: int, x_at: int, y_at: int, batch: int, first: int, last: int) -> int:
@@ -91,7 +91,13 @@ def row_kernel(kind: str) -> Any:
                     # A stream that has run out of tiles repeats the final one.
                     tiles[stream] = min(tile + stream * tiles_per_stream, final_tile)
                 multiply_tiles(
-                    kind, descriptor, address_of(tiles), address_of(scaled), address_of(sums), address_of(results)
+                    kind,
+                    streams,
+                    descriptor,
+                    address_of(tiles),
+                    address_of(scaled),
+                    address_of(sums),
+                    address_of(results),
                 )
                 for stream in range(streams):
                     top = tiles[stream] * LANES

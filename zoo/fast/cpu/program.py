@@ -4,7 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from numba import types
@@ -100,14 +100,20 @@ class Program:
         bias: Tensor | None = None,
         residual: Tensor | None = None,
         wait: bool = True,
+        streams: int | None = None,
     ) -> None:
-        """y [batch, rows] = x · Wᵀ + bias, and residual += y. All are contiguous float32."""
-        *_tensors, rows, _columns = descriptor
+        """y [batch, rows] = x · Wᵀ + bias, and residual += y. All are contiguous float32.
+
+        `streams` is how many tiles one row of x meets at once. By default, it is what is fastest on this machine.
+        """
+        from .streams import fastest_streams  # That module runs programs.
+
+        *_tensors, rows, columns = descriptor
         batch = len(x)
         if kind not in LAYOUTS:
             kernel = dense_kernel(kind)
         elif batch < FEWEST_FOR_A_PANEL:
-            kernel = row_kernel(kind)
+            kernel = row_kernel(kind, streams or fastest_streams(cast(int, rows) * cast(int, columns)))
         else:
             kernel = panel_kernel()
             descriptor = (*descriptor, unpacking_kernel(kind).address)

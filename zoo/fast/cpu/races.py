@@ -1,4 +1,4 @@
-"""Whether a kernel or PyTorch does a job faster on this machine. Each race is run once, and its winner is kept."""
+"""Which of two ways does a job faster on this machine. Each race is run once, and its winner is kept."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ from .program import kernel_threads
 
 Runner = Callable[[], object]
 TRIALS = 5
-VERSION = 1  # Raise this after a change to a kernel's speed, so that every race is run again.
+VERSION = 2  # Raise this after a change to a kernel's speed, so that every race is run again.
 _results: dict[str, bool] = {}
 
 
@@ -26,11 +26,16 @@ def results_folder() -> Path:
 
 
 def kernel_wins(job: str, runners: Callable[[], tuple[Runner, Runner]]) -> bool:
-    """`runners` gives the kernel's and PyTorch's. It is called only if this machine has never timed the job."""
+    """`runners` gives the kernel's and PyTorch's."""
+    if kernel_threads() < torch.get_num_threads():
+        _warn_of_one_thread()
+    return first_wins(job, runners)
+
+
+def first_wins(job: str, runners: Callable[[], tuple[Runner, Runner]]) -> bool:
+    """`runners` is called only if this machine has never timed the job."""
     race = f"{job}, on {kernel_threads()} and {torch.get_num_threads()} threads"
     if race not in _results:
-        if kernel_threads() < torch.get_num_threads():
-            _warn_of_one_thread()
         _results[race] = _remembered(race, runners)
     return _results[race]
 
@@ -39,7 +44,7 @@ def _remembered(race: str, runners: Callable[[], tuple[Runner, Runner]]) -> bool
     """A result is an empty file, named for the race and its winner, so none can be half written."""
     # Machines with different processors may share a home folder.
     name = hashlib.sha256(repr((VERSION, race, target(), torch.__version__)).encode()).hexdigest()[:16]
-    markers = {True: results_folder() / f"{name}.kernel", False: results_folder() / f"{name}.torch"}
+    markers = {True: results_folder() / f"{name}.first", False: results_folder() / f"{name}.second"}
     for result, marker in markers.items():
         if os.path.exists(marker):
             return result

@@ -21,7 +21,7 @@ SHARED = {
 DIGESTS = {
     **SHARED,
     "refzoo.models.decoder": "69ffd8f0c5f70067",
-    "refzoo.models.parts": "134e47aff80e843f",
+    "refzoo.models.parts": "2466142f4dee517b",
     "refzoo.ops.feed_forward": "02b866cdca738094",
     "refzoo.ops.norms": "07dce0f6be8d3cb3",
     "refzoo.ops.rope": "f83d765d0b7ca19f",

@@ -1,6 +1,7 @@
 """Emits the inner loops over tiles: a product with one row of x, and unpacking."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -103,6 +104,7 @@ def emit_product(tiles: Sequence[TileReader], x: ir.Value, sums: ir.Value, out: 
     builder = reader.builder
     layout = reader.layout
     groups = RUN // layout.group
+    chains = 2 if len(tiles) == 1 else 1  # A single sum would wait for itself at every code.
     totals = {tile: cgutils.alloca_once_value(builder, FLOATS(None)) for tile in tiles}
 
     with cgutils.for_range(builder, reader.runs) as loop:
@@ -111,15 +113,16 @@ def emit_product(tiles: Sequence[TileReader], x: ir.Value, sums: ir.Value, out: 
         for group in range(groups):
             x_sum = reader.spread(sums, reader.index(run, groups, group))
             start = builder.fmul(x_sum, FLOATS(-float(layout.offset))) if layout.offset else FLOATS(None)
-            dots = dict.fromkeys(tiles, start)
+            dots = {tile: [start] + [FLOATS(None)] * (chains - 1) for tile in tiles}
             for place in range(group * layout.group, (group + 1) * layout.group):
                 x_value = reader.spread(x, reader.index(run, RUN, place))
+                chain = place % chains
                 for tile in tiles:
-                    dots[tile] = reader.multiply_add(next(upcoming_codes[tile]), x_value, dots[tile])
+                    dots[tile][chain] = reader.multiply_add(next(upcoming_codes[tile]), x_value, dots[tile][chain])
 
             for tile in tiles:
                 scale, minimum = tile.scale_and_minimum(run, group)
-                total = reader.multiply_add(scale, dots[tile], builder.load(totals[tile]))
+                total = reader.multiply_add(scale, reduce(builder.fadd, dots[tile]), builder.load(totals[tile]))
                 if minimum is not None:
                     total = reader.multiply_add(builder.fneg(minimum), x_sum, total)
                 builder.store(total, totals[tile])
