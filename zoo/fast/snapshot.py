@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from operator import is_
 
@@ -27,12 +27,18 @@ class _Views:
     def __init__(self) -> None:
         self._views: list[Iterable[object]] = []
         self._values: list[object] = []
+        self._empty: list[Sized] = []  # Most are, and that is far quicker to check.
 
-    def _add(self, view: Iterable[object]) -> None:
-        self._views.append(view)
-        self._values += view
+    def _add(self, dictionary: Mapping[str, object] | Mapping[int, object]) -> None:
+        if dictionary:
+            self._views.append(dictionary.values())
+            self._values += dictionary.values()
+        else:
+            self._empty.append(dictionary)
 
     def holds(self) -> bool:
+        if any(self._empty):
+            return False
         values = list(chain.from_iterable(self._views))
         return len(values) == len(self._values) and all(map(is_, values, self._values))
 
@@ -45,7 +51,7 @@ class CodeSnapshot(_Views):
         self._classes: set[type] = set()
         for name, file in list(sys.modules.items()):
             if name.startswith(MODEL_CODE):
-                self._add(vars(file).values())
+                self._add(vars(file))
                 self._watch_each(filter(inspect.isclass, vars(file).values()))
 
     def watch(self, kind: type) -> None:
@@ -55,7 +61,7 @@ class CodeSnapshot(_Views):
         for kind in set(classes) - self._classes:
             self._classes.add(kind)
             getattr(kind, "__annotations__", None)  # Its first reading adds an entry, which would look like an edit.
-            self._add(vars(kind).values())
+            self._add(vars(kind))
 
 
 class Snapshot(_Views):
@@ -74,12 +80,11 @@ class Snapshot(_Views):
             self.code.watch(kind)
         for module in self._modules:
             held = (vars(module), module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks)
-            for values in held:
-                self._add(values.values())
+            for dictionary in held:
+                self._add(dictionary)
         # `weight.data = …` gives the same parameter other memory, and `share_memory()` moves the memory itself.
-        self._weights = [
-            weight for module in self._modules for weight in module._parameters.values() if weight is not None
-        ]
+        weights = (weight for module in self._modules for weight in module._parameters.values())
+        self._weights = [weight for weight in weights if weight is not None and weight.numel()]
         self._memory = [weight.detach() for weight in self._weights]
         self._addresses = list(map(Tensor.data_ptr, self._weights))
 
