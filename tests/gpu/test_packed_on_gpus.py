@@ -9,7 +9,7 @@ import torch
 
 import refzoo
 import simulated_gpu
-from helpers import GPU, needs_simulation, nmse, outputs, random_blocks, stored_blocks
+from helpers import GPU, IS_SIMULATED, needs_simulation, nmse, outputs, random_blocks, stored_blocks
 from refzoo.fast.cuda import gpu_matrix
 from refzoo.fast.cuda.gpu_matrix import KINDS, GpuMatrix
 from refzoo.fast.cuda.graph_step import GraphStep
@@ -33,10 +33,21 @@ def unchecked(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    """The interpreter takes milliseconds for each four rows."""
-    model = refzoo.tiny_model("qwen3", **SMALL)
-    return model.save(tmp_path_factory.mktemp("small") / "model.gguf", "q8_0")
+def small_file(tmp_path_factory):
+    return refzoo.tiny_model("qwen3", **SMALL).save(tmp_path_factory.mktemp("small") / "model.gguf", "q8_0")
+
+
+@pytest.fixture
+def tall_tiles(kernels, monkeypatch):
+    """The interpreter takes some 30 ms for each tile, whatever its shape."""
+    if IS_SIMULATED:
+        monkeypatch.setattr(kernels, "ROWS", kernels.constexpr(256))
+        monkeypatch.setattr(kernels, "GROUPS", kernels.constexpr(8))
+
+
+@pytest.fixture
+def small(small_file, tall_tiles):
+    return small_file
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -96,7 +107,7 @@ def test_a_packed_model_equals_the_dense_one(small, options):
     assert packed.generate([5, 6], 4) == dense.generate([5, 6], 4)
 
 
-def test_reordered_columns_and_experts_on_the_cpu(tmp_path):
+def test_reordered_columns_and_experts_on_the_cpu(tmp_path, tall_tiles):
     path = refzoo.tiny_model("qwen3_5_moe", **SMALL | {"head_dim": 32}).save(tmp_path / "model.gguf", "q8_0")
     packed = refzoo.load(path, {"": GPU, "*.experts": "cpu"}, packed=True)
     assert not packed.fused
@@ -162,7 +173,7 @@ def test_a_kernel_that_disagrees_gives_way(small, kernels, unchecked, monkeypatc
 
 
 def test_without_triton_it_gives_way(small, unchecked, monkeypatch):
-    monkeypatch.delitem(sys.modules, "refzoo.fast.cuda.kernels", raising=False)
+    monkeypatch.delitem(sys.modules, "refzoo.fast.cuda.kernels")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(UserWarning, match=r"the Triton kernel for Q8_0 cannot run \(ModuleNotFoundError"):
         assert nmse(outputs(refzoo.load(small, GPU, packed=True)), outputs(refzoo.load(small))) < 1e-10
