@@ -31,7 +31,7 @@ oracles: .venv/llama .oracles/source .oracles/tools .oracles/newer
 
 # The simulation changes PyTorch for good, and Triton would change it by being there, so both stay out of the other tests.
 simulated: .venv/test-tools .oracles/triton
-	REFZOO_SIMULATED_GPU=1 TRITON_INTERPRET=1 PYTHONPATH=$(abspath .oracles/triton) $(PYTEST) -m gpu
+	REFZOO_SIMULATED_GPU=1 TRITON_INTERPRET=1 PYTHONPATH=$(abspath .oracles/triton) $(PYTEST) -m gpu tests/gpu
 
 gpu: .venv/test-tools
 	$(BIN)/python benchmarks/gpu.py gpu-report.md

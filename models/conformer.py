@@ -150,7 +150,7 @@ class Conformer(Stack):
         offsets, valid = self.encode_positions(x), valid_states(lengths, x.shape[1])
         for block in self.layers:
             x = brought_to(block, x)
-            offsets, valid = offsets.to(x.device), valid.to(x.device)
+            offsets, valid = brought_to(block, offsets), valid.to(x.device)
             x = block(x, offsets, valid)
         return x.to(features.device)
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .norms import at_least_float32
+
 
 def device_of(module: nn.Module) -> torch.device | None:
     """None for a module that holds no weights. Those of a module that accelerate has offloaded are on "meta"."""
@@ -12,10 +14,13 @@ def device_of(module: nn.Module) -> torch.device | None:
 
 def brought_to(module: nn.Module, x: Tensor) -> Tensor:
     """`x` on the module's device. Where it is there already, nothing is copied."""
-    return x.to(device_of(module) or x.device)
+    device = device_of(module) or x.device
+    # Autocast holds for one kind of device, so what it has narrowed must be widened for another.
+    if device.type != x.device.type and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
+        x = x.to(at_least_float32(x.dtype))
+    return x.to(device)
 
 
 def run_where_it_lies(module: nn.Module, x: Tensor, *others: Tensor) -> Tensor:
     """`module(x, *others)` on the module's device, with the result back on that of `x`."""
-    device = device_of(module) or x.device
-    return module(x.to(device), *[other.to(device) for other in others]).to(x.device)
+    return module(*[brought_to(module, given) for given in (x, *others)]).to(x.device)

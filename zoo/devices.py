@@ -68,6 +68,7 @@ def entries_of(device: Devices) -> Mapping[str, Device | int]:
         path, _, name = (text.strip() for text in entry.rpartition("="))
         require(path not in entries, f"{device!r} gives {path or 'the whole model'} two devices; write PATH=DEVICE")
         entries[path] = f"cuda:{name}" if name.isdecimal() else name
+    require(entries, f"the device must be cpu, cuda, cuda:N, auto or a map, not {device!r}")
     return entries
 
 
@@ -126,7 +127,8 @@ def _by_patterns(module: nn.Module, by_pattern: Mapping[str, torch.device], base
     paths = [path for path, _ in module.named_modules() if path]
     stated = DeviceMap()
     for pattern in sorted(by_pattern, key=lambda pattern: not {"*", "?"} & set(pattern)):
-        stated |= dict.fromkeys(select(paths, pattern) if pattern else [""], by_pattern[pattern])
+        numbered = torch.empty(0, device=by_pattern[pattern]).device  # "cuda" and "cuda:0" must count as one.
+        stated |= dict.fromkeys(select(paths, pattern) if pattern else [""], numbered)
 
     devices = DeviceMap()
     for path in movable_parts(module):

@@ -318,7 +318,8 @@ def parse_spread(device: Devices, gpu_layers: int | None = None) -> Spread:
     if is_one_device(device):
         by_pattern = {"": parse_device(device)}
     else:
-        by_pattern = {pattern: _numbered_device(name) for pattern, name in entries_of(device).items()}
+        names = {path: f"cuda:{name}" if isinstance(name, int) else name for path, name in entries_of(device).items()}
+        by_pattern = {path: parse_device(name) for path, name in names.items()}
     if gpu_layers is None:
         return Spread(by_pattern)
     count = plain(gpu_layers)
@@ -334,12 +335,6 @@ def parse_spread(device: Devices, gpu_layers: int | None = None) -> Spread:
 def _all_gpus() -> list[torch.device]:
     """Where there is none, `parse_device` says so."""
     return [parse_device(f"cuda:{number}") for number in range(max(1, torch.cuda.device_count()))]
-
-
-def _numbered_device(name: Device | int) -> torch.device:
-    """In a map, 0, "cuda" and "cuda:0" must come out as one device."""
-    device = parse_device(f"cuda:{name}" if isinstance(name, int) else name)
-    return torch.empty(0, device=device).device
 
 
 def parse_device(device: Device) -> torch.device:

@@ -13,6 +13,7 @@ import refzoo
 from helpers import GPU, IS_SIMULATED, REQUEST, TEXTS, close, nmse, noise, outputs, same_json
 from refzoo import plots
 from refzoo.goldens.precision import true_float32
+from refzoo.loaders import memory
 from refzoo.loaders.families import FAMILIES
 from refzoo.ops import RMSNorm
 from training_data import CHATS, DECISIONS
@@ -143,6 +144,27 @@ def test_a_source_is_trained_where_it_is_told(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(RMSNorm, "forward", lambda self, x, plain=RMSNorm.forward: seen.add(x.device) or plain(self, x))
     refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / "out", epochs=1, device={"": GPU}, gpu_layers=2)
     assert set(map(str, seen)) == {"cpu", GPU}
+
+
+def test_an_export_that_finds_no_room_on_the_gpu_is_checked_on_the_cpu(pair, tmp_path, monkeypatch):
+    _, placed = pair("qwen3", "split")
+    monkeypatch.setattr(memory, "free_memory", lambda device: 2**40 if device.type == "cpu" else 0)
+    assert refzoo.finetune(placed, CHATS, tmp_path / "out", max_steps=1).export["largest_probability_change"] < 1e-4
+
+
+def test_what_autocast_narrows_is_widened_for_another_kind_of_device(pair):
+    """The CPU's autocast stands in for CUDA's."""
+    on_cpu, placed = pair("cohere_asr", "split")
+    with torch.autocast("cpu", torch.bfloat16):
+        narrowed = outputs(placed)
+    assert 0 < nmse(narrowed, outputs(on_cpu)) < 1e-2
+
+
+def test_a_launcher_refuses_a_spread_model(pair, tiny, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for model, options in ((pair("qwen3", "split")[1], {}), (tiny("qwen3"), {"device": "auto"})):
+        with pytest.raises(refzoo.RefzooError, match="each process of a launcher has one device"):
+            refzoo.evaluate(model, CHATS, shared=True, **options)
 
 
 @every_split

@@ -83,7 +83,7 @@ for kind in formats.READERS:
         signature = {"blocks": "*u8", **own, "rows": "i32"} | dict.fromkeys(constants, "constexpr")
         aligned = {(number,): [["tt.divisibility", 16]] for number in range(len(own) + 1)}
         source = ASTSource(kernel, signature, constants, aligned)
-        compiled = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32))
+        compiled = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=kernels.OPTIONS)
         assert compiled.asm["cubin"] and f".target sm_{sys.argv[1]}" in compiled.asm["ptx"]
     print(kind)
 """

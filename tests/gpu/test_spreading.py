@@ -64,6 +64,7 @@ def test_two_gpus_share_the_layers_by_their_free_memory(deep, free):
     assert shown in repr(model)
     assert shown in model._repr_html_()
     assert refzoo.load(deep, model.devices).devices == model.devices
+    assert refzoo.load(deep, "cuda,model.layers.0=cpu", gpu_layers=10).devices == model.devices
 
 
 def test_weights_and_cache_go_straight_to_their_layer_without_hooks(tiny, monkeypatch):

@@ -129,6 +129,7 @@ def test_without_a_gpu_these_mean_the_cpu(tiny, options):
         ({"gpu_layers": 1.5}, "gpu_layers must be a whole number"),
         ({"gpu_layers": True}, "gpu_layers must be a whole number"),
         ({"gpu_layers": 1, "device": "auto"}, "leave out gpu_layers"),
+        ({"device": ","}, "must be cpu, cuda, cuda:N, auto or a map"),
         ({"device": {}}, "module paths as keys"),
     ],
 )

@@ -2,16 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Unpack
-
-import torch
+from typing import Unpack, cast
 
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.progress import progress
 from refzoo.ops.errors import require
 
 from ..arguments import require_number
-from ..devices import is_one_device
+from ..devices import Device
 from ..loading import LoadOptions, SharedLoadOptions, as_model, parse_device
 from ..model import AnyModel, Model
 from .base_task import AnyTask, Example
@@ -20,7 +18,7 @@ from .decision_rows import GivenQuestion
 from .differences import Comparison
 from .fields import Columns
 from .figures import Figures
-from .processes import gathered, join_processes, own_share
+from .processes import gathered, is_launched, join_processes, own_share, require_one_device
 from .tasks import training_task
 
 
@@ -38,15 +36,10 @@ def evaluate(
 
     With `shared`, the processes of `accelerate launch` share the rows. Each must make this call, and gets the result.
     """
-    if shared:
-        asked_for = model.device if isinstance(model, Model) else "cpu"
-        device = load_options.get("device", asked_for)
-        if is_one_device(device) and load_options.get("gpu_layers") is None:
-            own_device = join_processes(parse_device(device))
-            if not isinstance(model, Model):
-                load_options["device"] = own_device
-        else:
-            join_processes(torch.device("cpu"))  # Each process spreads its own copy of the model.
+    if shared and is_launched():
+        device = load_options.get("device", model.device if isinstance(model, Model) else "cpu")
+        require_one_device(model, device, load_options.get("gpu_layers"))
+        load_options["device"] = join_processes(parse_device(cast(Device, device)))
     job = training_task(as_model(model, **load_options), question=question, columns=columns, window=window)
     examples = job.read(data, "evaluate")
     warn_of_trained_rows(job, examples, "the model was trained on")

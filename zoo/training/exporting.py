@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -10,7 +11,7 @@ from refzoo.loaders.adapter_saving import check_adapter_target, save_adapter
 from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.saving import check_target, save
-from refzoo.ops.errors import require
+from refzoo.ops.errors import RefzooError, require
 
 from ..loading import chosen_context, load
 from ..model import AnyModel
@@ -71,7 +72,11 @@ def export(job: AnyTask, examples: Sequence[Example], target: Target, recipe: Re
     # An adapter's base may be an embedder's folder, of which the language model was trained.
     task = model.task if target.adapter_only and isinstance(model, LanguageModel) else None
     context = chosen_context(model.config)
-    exported: AnyModel = load(target.path, model.devices, packed=model.packed, context=context, task=task)
+    reload = partial(load, target.path, packed=model.packed, context=context, task=task)
+    try:
+        exported: AnyModel = reload(model.devices)
+    except RefzooError:  # A GPU that still holds the trained model may have no room. Any other fault comes again.
+        exported = reload("cpu")
     after = map(training_task(exported).probabilities, probes)
     found = differences(job, probes, zip(before, after, strict=True))
     if target.adapter_only and target.quant is None and found["largest_probability_change"] > ROUNDING:

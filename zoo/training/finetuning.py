@@ -33,7 +33,7 @@ from .fields import Columns, checked_columns
 from .figures import Figures
 from .loop import Callback, Trainer
 from .methods import frozen_by_user, make_trainable, working_copy
-from .processes import Accelerator, accelerated
+from .processes import Accelerator, accelerated, require_one_device
 from .randomness import own_random_numbers, seed_generators
 from .recipe import Recipe, TrainingSettings, parse_recipe
 from .run_files import own_checkpoints, run_files, trackers_folder
@@ -107,8 +107,6 @@ def finetune(
         kind = chosen_task(source, task)
         _require_trainable(source, recipe)
         devices = set(source.devices.values())
-        if accelerator.num_processes > 1:
-            require(len(devices) == 1, "a model on several devices trains in one process; start it without a launcher")
         stack.enter_context(own_random_numbers(devices))
         seed_generators(recipe.seed % 2**64, devices)  # A new head and the adapters draw their first values from this.
         trained, data = kind.starting_point(working_copy(source), data, columns)
@@ -216,7 +214,10 @@ def _training_device(
 def _device_to_load(
     model: AnyModel | Source, device: Devices | None, gpu_layers: int | None, accelerator: Accelerator
 ) -> Devices:
-    """Under a launcher, "cuda" is the GPU that accelerate has given this process."""
+    """Under a launcher, each process takes the device that accelerate has given it."""
+    if accelerator.num_processes > 1:
+        require_one_device(model, device, gpu_layers)
+        return accelerator.device
     if device is not None:
         return device
     if isinstance(model, Model):
@@ -248,6 +249,9 @@ def _new_trainer(
     if recipe.method == "full":
         _require_room(job.model, COPIES_IN_FULL_TRAINING + (1 if to_validate else 0))
     weights = make_trainable(job, recipe, frozen)
+    if recipe.mixed_precision == "fp16":  # PyTorch's scaler does not wait for its factor to reach the CPU.
+        on_cpu = [name for name, weight in weights.items() if weight.is_cpu]
+        require(not on_cpu, f"fp16 cannot train weights on the CPU, such as {''.join(on_cpu[:1])}; use bf16")
     if recipe.method == "head":
         shuffler = random.Random(f"{recipe.seed} orders") if recipe.shuffle_options else None
         examples = job.with_states(examples, shuffler)

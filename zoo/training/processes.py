@@ -10,8 +10,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.extras import require_extra
 from refzoo.ops.errors import RefzooError, require
+
+from ..devices import Devices, is_one_device
+from ..model import AnyModel, Model
 
 T = TypeVar("T")
 
@@ -76,9 +80,21 @@ def accelerated(
             AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def require_one_device(model: AnyModel | Source, device: Devices | None, gpu_layers: int | None) -> None:
+    """Every process would spread its copy over the same GPUs."""
+    is_spread = gpu_layers is not None or not (device is None or is_one_device(device))
+    is_split = isinstance(model, Model) and len(set(model.devices.values())) > 1
+    cause = "each process of a launcher has one device"
+    require(not (is_spread or is_split), f"{cause}; leave out gpu_layers, maps and auto, or start without the launcher")
+
+
 def join_processes(device: torch.device) -> torch.device:
     """Connects the processes of a launcher, if one has started this. Gives this process's own device of that kind."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if not is_launched():
         return device
     require_extra("train", "sharing rows among processes", only=["accelerate"])
     from accelerate import PartialState

@@ -13,6 +13,7 @@ from .formats import GROUP, READERS
 # A tile gives each of a program's 128 threads one group.
 ROWS = constexpr(4)
 GROUPS = constexpr(32)
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default differs between its versions.
 
 
 @triton.jit
@@ -103,7 +104,7 @@ def _product(blocks: Tensor, x: Tensor, kind: str) -> Tensor:
     y = x.new_empty(len(x), rows)
     grid = (triton.cdiv(rows, ROWS.value), len(x))
     with torch.cuda.device_of(blocks):
-        product_kernel[grid](blocks, x, y, rows, **constants(kind, x.shape[1]))
+        product_kernel[grid](blocks, x, y, rows, **constants(kind, x.shape[1]), **OPTIONS)
     return y
 
 
@@ -113,7 +114,7 @@ def _unpack(blocks: Tensor, columns: int, kind: str) -> Tensor:
     out = blocks.new_empty(rows, columns, dtype=torch.float32)
     grid = (triton.cdiv(rows, ROWS.value), triton.cdiv(columns, GROUPS.value * GROUP.value))
     with torch.cuda.device_of(blocks):
-        unpacking_kernel[grid](blocks, out, rows, **constants(kind, columns))
+        unpacking_kernel[grid](blocks, out, rows, **constants(kind, columns), **OPTIONS)
     return out
 
 
