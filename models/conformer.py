@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from refzoo.ops import Attention, FeedForward, LayerNorm
 from refzoo.ops.attention import length_mask
-from refzoo.ops.devices import brought_to, run_where_it_lies
+from refzoo.ops.devices import brought_to, moved, run_where_it_lies
 from refzoo.ops.errors import require
 from refzoo.ops.norms import FrozenBatchNorm, at_least_float32
 
@@ -152,7 +152,7 @@ class Conformer(Stack):
             x = brought_to(block, x)
             offsets, valid = brought_to(block, offsets), valid.to(x.device)
             x = block(x, offsets, valid)
-        return x.to(features.device)
+        return moved(x, features.device)
 
 
 def valid_states(frames: Tensor, size: int) -> Tensor:

@@ -12,15 +12,18 @@ def device_of(module: nn.Module) -> torch.device | None:
     return None if first is None or first.is_meta else first.device
 
 
-def brought_to(module: nn.Module, x: Tensor) -> Tensor:
-    """`x` on the module's device. Where it is there already, nothing is copied."""
-    device = device_of(module) or x.device
-    # Autocast holds for one kind of device, so what it has narrowed must be widened for another.
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """Autocast holds for one kind of device, so what it has narrowed is widened for another."""
     if device.type != x.device.type and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
         x = x.to(at_least_float32(x.dtype))
     return x.to(device)
 
 
+def brought_to(module: nn.Module, x: Tensor) -> Tensor:
+    """`x` on the module's device. Where it is there already, nothing is copied."""
+    return moved(x, device_of(module) or x.device)
+
+
 def run_where_it_lies(module: nn.Module, x: Tensor, *others: Tensor) -> Tensor:
     """`module(x, *others)` on the module's device, with the result back on that of `x`."""
-    return module(*[brought_to(module, given) for given in (x, *others)]).to(x.device)
+    return moved(module(*[brought_to(module, given) for given in (x, *others)]), x.device)

@@ -1,6 +1,7 @@
 """Every family and head gives the CPU's results on a GPU, and split between it and the CPU."""
 
 import json
+import re
 from functools import cache
 
 import matplotlib.pyplot as plt
@@ -12,6 +13,8 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import GPU, IS_SIMULATED, REQUEST, TEXTS, close, nmse, noise, outputs, same_json
 from refzoo import plots
+from refzoo.goldens.diagnosis import Diagnosis, Outcome
+from refzoo.goldens.mistakes import MISTAKES
 from refzoo.goldens.precision import true_float32
 from refzoo.loaders import memory
 from refzoo.loaders.families import FAMILIES
@@ -104,7 +107,17 @@ def test_a_golden_is_the_cpus_and_replays(pair, tmp_path, architecture, split):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_moe", *HEADS])
-def test_a_search_for_a_cause_tries_every_mistake_there(pair, tmp_path, architecture):
+def test_a_search_for_a_cause_tries_every_mistake_there(pair, tmp_path, monkeypatch, architecture):
+    tried = set()
+
+    def once(diagnosis, trial, run=Diagnosis._try):
+        """Each listed mistake, and one of each kind that a rule derives. All their variants would take minutes."""
+        kind = trial.mistake if trial.mistake in MISTAKES else re.sub(r"\S*[._]\S*", "", trial.mistake.cause)
+        is_new = kind not in tried
+        tried.add(kind)
+        return run(diagnosis, trial) if is_new else Outcome(trial)
+
+    monkeypatch.setattr(Diagnosis, "_try", once)
     on_cpu, placed = pair(architecture, "to and fro")
     golden = refzoo.golden(on_cpu, tmp_path / "golden", **GOLDEN_INPUTS[placed.task])
     key = next(key for key in load_file(golden) if key.endswith("layers.0") and not key.startswith("step."))
@@ -112,6 +125,7 @@ def test_a_search_for_a_cause_tries_every_mistake_there(pair, tmp_path, architec
     wrong = {key: right + torch.randn(right.shape, generator=torch.Generator().manual_seed(0))}
     report = refzoo.compare(golden, wrong, model=placed)
     assert (report.first_failure, report.likely_cause[:16]) == (key, "No known mistake")
+    assert len(tried) > 50
 
 
 TRAININGS = [

@@ -15,7 +15,7 @@ from .patches import patched_name
 SHARED = {
     "refzoo.ops.attention": "c894caf5c01c8aa1",
     "refzoo.ops.cache": "647b16de871134d1",
-    "refzoo.ops.devices": "8fc2fc3793578060",
+    "refzoo.ops.devices": "6c6df67c42d9de01",
     "refzoo.ops.placement": "722d8b0efc69f414",
     "refzoo.ops.states": "bf5b068dba8a8246",
 }
