@@ -65,7 +65,7 @@ def _prepare(x_at: int, scaling: np.ndarray, group_size: int, scaled: np.ndarray
 
 
 @cache
-def row_kernel(kind: str, streams: int) -> Any:
+def row_kernel(kind: str, streams: int = 1) -> Any:
     """y [batch, rows] = x [batch, columns] · Wᵀ, for the rows from `first`, which starts a tile, to `last`.
 
     It takes one row of x at a time, and multiplies the codes as it unpacks them, from `streams` tiles at once.
