@@ -213,7 +213,11 @@ def test_in_one_layer(text, cause, tensor, plant, layer):
 
 @pytest.mark.parametrize(
     ("kept", "layers", "tensor"),
-    [(r"layers\.\d$", [1], "model.layers.1"), ("lm_head", [0, 1, 2], "lm_head"), ("lm_head", [1], "lm_head")],
+    [
+        (r"layers\.\d$", [1], "model.layers.1"),
+        ("lm_head", [0, 1, 2], "lm_head"),
+        pytest.param("lm_head", [1], "lm_head", marks=pytest.mark.oracle),  # This search is the longest.
+    ],
 )
 @pytest.mark.parametrize("index", [0, 2, 23])
 def test_with_a_sparse_candidate(text, index, kept, layers, tensor):

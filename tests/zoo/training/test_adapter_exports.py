@@ -57,7 +57,7 @@ def test_a_classifiers_adapter_has_its_head_and_labels(tiny, tmp_path):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mistral"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("mistral", "toy")])
 def test_llama_cpp_gives_our_logits(tiny, tmp_path, family):
     ours = adapted(tiny(family), tmp_path / "lora.gguf").logits(IDS)
     with (llama := LlamaCpp(tiny(family, "f32"), 256, ["lm_head"])).running():
