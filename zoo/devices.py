@@ -63,11 +63,11 @@ def entries_of(device: Devices) -> Mapping[str, Device | int]:
     if isinstance(device, Mapping):
         require(device and all(isinstance(path, str) for path in device), "a map of devices has module paths as keys")
         return device
-    entries = {}
+    entries: dict[str, str | int] = {}
     for entry in filter(str.strip, str(device).split(",")):
         path, _, name = (text.strip() for text in entry.rpartition("="))
         require(path not in entries, f"{device!r} gives {path or 'the whole model'} two devices; write PATH=DEVICE")
-        entries[path] = f"cuda:{name}" if name.isdecimal() else name
+        entries[path] = int(name) if name.isdecimal() else name
     require(entries, f"the device must be cpu, cuda, cuda:N, auto or a map, not {device!r}")
     return entries
 

@@ -178,9 +178,9 @@ def language_model_under(model: AnyModel) -> LanguageModel:
         module = planned.module
         assert isinstance(module, CausalLM)
         module.model = pooled.model
-        if module.config.tie_word_embeddings and not model.packed:
-            module.lm_head.weight = pooled.model.embed_tokens.weight
         is_tied = module.config.tie_word_embeddings
+        if is_tied and not model.packed:
+            module.lm_head.weight = pooled.model.embed_tokens.weight
         head_device = (is_tied and device_of(pooled.model.embed_tokens)) or model.device
         _materialise(planned, DeviceMap.all_on(head_device), model.dtype, model.packed)
     language = LanguageModel(module, model.tokenizer, model.metadata, model.source)
@@ -203,12 +203,12 @@ def _sizes(planned: Plan, dtype: torch.dtype, packed: bool, devices: DeviceMap) 
 
 
 def _materialise(planned: Plan, devices: DeviceMap, dtype: torch.dtype, packed: bool) -> ModelModule:
-    smaller = {
-        "packed=True or --packed": devices.totals(packed_sizes(planned, dtype, devices)),
-        "dtype bfloat16": devices.totals(dense_sizes(planned.module, torch.bfloat16)),
-    }
-    for device, needed in devices.totals(_sizes(planned, dtype, packed, devices)).items():
-        require_memory(needed, device, {option: totals[device] for option, totals in smaller.items()})
+    as_packed = devices.totals(packed_sizes(planned, dtype, devices))
+    as_bfloat16 = devices.totals(dense_sizes(planned.module, torch.bfloat16))
+    by_device = as_packed if packed else devices.totals(dense_sizes(planned.module, dtype))
+    for device, needed in by_device.items():
+        smaller = {"packed=True or --packed": as_packed[device], "dtype bfloat16": as_bfloat16[device]}
+        require_memory(needed, device, smaller)
     if packed:
         pack(planned, dtype, devices)
     fill(planned.module, planned.merged(), dtype, devices)
@@ -326,10 +326,11 @@ def parse_spread(device: Devices, gpu_layers: int | None = None) -> Spread:
     if type(count) is not int:
         raise RefzooError(f"gpu_layers must be a whole number, or -1 for all, not {gpu_layers!r}")
     chosen = by_pattern.pop("", CPU)
+    if count == 0:
+        return Spread(by_pattern, [], count)
     is_one_gpu = chosen.type != "cpu" and chosen.index is not None
     with blame("gpu_layers"):
-        gpus = [] if count == 0 else [chosen] if is_one_gpu else _all_gpus()
-    return Spread(by_pattern, gpus, count)
+        return Spread(by_pattern, [chosen] if is_one_gpu else _all_gpus(), count)
 
 
 def _all_gpus() -> list[torch.device]:

@@ -172,7 +172,7 @@ def _a_log(rate: Tensor) -> Tensor:
     return (-rate).log()
 
 
-PLUS_ONE = OtherValues(from_file=partial(torch.sub, other=1), to_file=partial(torch.add, other=1))
+PLUS_ONE = OtherValues(from_file=lambda weight: weight - 1, to_file=lambda weight: weight + 1)
 NEGATIVE_EXP = OtherValues(from_file=_a_log, to_file=lambda a_log: -a_log.exp())
 
 

@@ -32,8 +32,7 @@ class Route(NamedTuple):
     def gaps(self) -> Tensor:
         """[T]: how far the best expert that is left out lies above the worst chosen one. It is negative at no flip."""
         logits = self.logits.to("cpu", torch.float64)
-        chosen = self.chosen
-        return logits.scatter(-1, chosen, -torch.inf).amax(-1) - logits.gather(-1, chosen).amin(-1)
+        return logits.scatter(-1, self.chosen, -torch.inf).amax(-1) - logits.gather(-1, self.chosen).amin(-1)
 
     def errors(self) -> Tensor:
         """[T]: the error of the logits that explains the choices, if two logits each move by half of the gap."""

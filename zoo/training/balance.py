@@ -34,8 +34,9 @@ def summed_routing(router_logits: Sequence[Tensor], used: int, real: Tensor | No
     choices = []
     probabilities = []
     device = router_logits[0].device if real is None else real.device
-    for logits in router_logits:
-        rows = logits.to(device).flatten(0, -2) if real is None else logits.to(device)[real.bool()]
+    for own_logits in router_logits:
+        logits = own_logits.to(device)
+        rows = logits.flatten(0, -2) if real is None else logits[real.bool()]
         choices.append(rows.topk(used).indices.flatten().bincount(minlength=rows.shape[-1]))
         probabilities.append(rows.softmax(-1, dtype=at_least_float32(rows.dtype)).sum(0))
     return Routing(torch.stack(choices).sum(0), torch.stack(probabilities).sum(0), used)

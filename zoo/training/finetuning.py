@@ -250,8 +250,8 @@ def _new_trainer(
         _require_room(job.model, COPIES_IN_FULL_TRAINING + (1 if to_validate else 0))
     weights = make_trainable(job, recipe, frozen)
     if recipe.mixed_precision == "fp16":  # PyTorch's scaler does not wait for its factor to reach the CPU.
-        on_cpu = [name for name, weight in weights.items() if weight.is_cpu]
-        require(not on_cpu, f"fp16 cannot train weights on the CPU, such as {''.join(on_cpu[:1])}; use bf16")
+        for name, weight in weights.items():
+            require(not weight.is_cpu, f"fp16 cannot train weights on the CPU, such as {name}; use bf16")
     if recipe.method == "head":
         shuffler = random.Random(f"{recipe.seed} orders") if recipe.shuffle_options else None
         examples = job.with_states(examples, shuffler)

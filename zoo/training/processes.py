@@ -93,9 +93,7 @@ def require_one_device(model: AnyModel | Source, device: Devices | None, gpu_lay
 
 
 def join_processes(device: torch.device) -> torch.device:
-    """Connects the processes of a launcher, if one has started this. Gives this process's own device of that kind."""
-    if not is_launched():
-        return device
+    """Connects the processes of a launcher. Gives this process's own device of that kind."""
     require_extra("train", "sharing rows among processes", only=["accelerate"])
     from accelerate import PartialState
 
