@@ -8,6 +8,8 @@ EDITABLE := --config-settings editable_mode=strict --editable
 LLAMA_VERSION := 0.3.38
 # It is no constraint, since a CUDA build of torch brings the Triton of its choice.
 TRITON_VERSION := 3.9.0
+MLX_VERSION := 0.32.5
+MLX_LM_VERSION := 0.32.2
 # Tiny models gain nothing from threads, so the cores go to processes.
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
@@ -26,7 +28,7 @@ lint: .venv/test-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-oracles: .venv/llama .oracles/source .oracles/tools .oracles/newer
+oracles: .venv/llama .oracles/source .oracles/tools .oracles/newer .oracles/mlx
 	$(PYTEST) -m oracle
 
 # The simulation changes PyTorch for good, and Triton would change it by being there, so both stay out of the other tests.
@@ -70,7 +72,11 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 .oracles/triton: | .venv/test-tools
 	$(PIP) --no-deps --target $@ triton==$(TRITON_VERSION)
 
-# llama-quantize, llama-gguf-split and llama-results.
+# transformers changes what it imports once it finds mlx, so mlx stays out of the environment.
+.oracles/mlx: | .venv/test-tools
+	$(PIP) --no-deps --target $@ mlx==$(MLX_VERSION) mlx-cpu==$(MLX_VERSION) mlx-lm==$(MLX_LM_VERSION)
+
+# llama-server, llama-quantize, llama-gguf-split and llama-results.
 .oracles/tools:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge llama.cpp
 

@@ -8,8 +8,8 @@ import torch
 
 from refzoo.loaders.checkpoint import Export, Quantised
 from refzoo.loaders.containers.atomic import replacing_file
-from refzoo.loaders.dialects import text_gguf
 from refzoo.loaders.dialects.gguf_model import entries
+from refzoo.loaders.dialects.text import text_gguf
 from refzoo.loaders.weights import skeleton
 from refzoo.ops.blocks import block_size
 
@@ -35,6 +35,8 @@ class DrawnBlocks:
 def write_drawn(path, config, tokenizer, pool_of):
     """`pool_of` takes the name of a matrix in the file to its type and some blocks, or to None for float32."""
     shapes = {name: tuple(like.shape) for name, like in skeleton(config).state_dict().items()}
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
 
     def unquantised(name):
         """A norm or a router."""

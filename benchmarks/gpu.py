@@ -4,6 +4,7 @@ It fails where there is no GPU, a test fails or a target is missed.
 """
 
 import argparse
+import gc
 import os
 import platform
 import subprocess
@@ -17,7 +18,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-TEST_SECONDS = 420  # This leaves the benchmark three of the ten minutes.
+TEST_SECONDS = 420
 LINES_KEPT = 200  # of the tests' output
 PACKAGES = ("refzoo", "torch", "triton", "transformers", "peft", "accelerate")
 
@@ -54,6 +55,7 @@ def run_benchmark(parts):
     met = []
     crashes = []
     for part in parts:
+        gc.collect()  # The last part's models leave the GPU.
         try:
             for row in part():
                 met.append(row.is_met)
@@ -70,7 +72,7 @@ def report(path):
     tests_passed, output = run_tests()
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(Path(scratch))
-        targets_met, table = run_benchmark([benchmark.decoding, benchmark.training])
+        targets_met, table = run_benchmark(benchmark.parts())
     verdict = "The tests passed." if tests_passed else "The tests FAILED."
     verdict += " All targets are met." if targets_met else " NOT all targets are met."
     lines = ["# refzoo on a GPU", "", f"{verdict} It took {time.monotonic() - started:.0f} s.", "", *machine()]

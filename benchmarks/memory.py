@@ -5,6 +5,7 @@ A job is a generator. It yields once when it is ready, and then after each stage
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -24,6 +25,17 @@ def measure(job, *arguments):
     done = subprocess.run([sys.executable, __file__, job, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def measure_launched(processes, job, *arguments):
+    """As `measure`, for each process of `accelerate launch`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={processes}"]
+    command = [sys.executable, *launcher, f"--main_process_port={port}", __file__, job, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(stages) for stages in re.findall(r"\[\{.*?\}\]", done.stdout)]
 
 
 def refzoo_load(path, form):
@@ -51,6 +63,30 @@ def llama_cpp_load(path):
 
     yield
     LlamaCpp(Path(path))
+    yield
+
+
+def lora_steps(side, path, dtype, tokens):
+    """Loads the model and warms it up on a few tokens, and then takes one step on `tokens`."""
+    from lora_steps import SIDES
+
+    yield
+    step = SIDES[side](path, dtype)
+    step(token_ids(8))
+    yield
+    step(token_ids(tokens))
+    yield
+
+
+def full_training(path, output, form):
+    """Two short steps, with a checkpoint, the export and its check. `form` is "sharded" or "whole"."""
+    import accelerate  # noqa: F401
+
+    from refzoo import finetune
+
+    yield
+    rows = [{"text": f"It is what you have, {number}."} for number in range(4)]
+    finetune(path, rows, output, "full", epochs=1, batch_size=2, device="cpu", shard=form == "sharded")
     yield
 
 
@@ -122,7 +158,12 @@ def speech_rows(count, scratch):
 
     def rows(count):
         for number in range(count):
-            yield {"audio": np.random.default_rng(number).normal(0, 0.1, 96_000), "sample_rate": 48_000, "text": "It"}
+            yield {
+                "audio": np.random.default_rng(number).normal(0, 0.1, 96_000),
+                "sample_rate": 48_000,
+                "text": "It",
+                "language": "en",
+            }
 
     yield from training(refzoo.tiny_model("cohere_asr"), list(rows(8)), rows(int(count)), scratch)
 
@@ -185,5 +226,7 @@ if __name__ == "__main__":
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = status("VmRSS")
     start = time.perf_counter()
-    results = [{"seconds": time.perf_counter() - start, "bytes": status("VmHWM") - before} for _ in stages]
+    results = [
+        {"seconds": time.perf_counter() - start, "bytes": status("VmHWM") - before, "before": before} for _ in stages
+    ]
     print(json.dumps(results))

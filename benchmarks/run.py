@@ -10,8 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import transformers
 
+from exploring_parts import patching
 from length import length
-from memory_parts import load, scaling
+from memory_parts import load, lora_memory, lora_speed, scaling, sharding
 from speech_parts import speech, speech_decoder
 from text_parts import decisions, dense, embedding, experts, packed, prefill, qwen3_5, training
 
@@ -28,9 +29,13 @@ PARTS = {
         speech,
         speech_decoder,
         training,
+        lora_memory,
+        lora_speed,
+        sharding,
         load,
         scaling,
         length,
+        patching,
     )
 }
 

@@ -14,7 +14,7 @@ from memory import measure
 from peers import Ours, Transformers, our_engines
 from refzoo.decision.branches import option_logits
 from refzoo.decision.questions import Row
-from refzoo.training.new_heads import with_decision_head
+from refzoo.tasks.registry import with_decision_head
 from timing import interleaved, read_memory, report
 
 STEPS = 16

@@ -64,6 +64,9 @@ class Qwen3:
     def reset(self) -> None:
         self.length = 0  # The old keys can stay, since the mask hides them.
 
+    def reject(self, count: int) -> None:
+        self.length -= count
+
     def prefill(self, ids: list[int]) -> None:
         for start in range(0, len(ids), PREFILL_TOKENS):
             self.forward(ids[start : start + PREFILL_TOKENS])
@@ -193,11 +196,10 @@ class Qwen3:
     def fade(self, peak: ndarray, new_peak: ndarray) -> ndarray:
         return np.exp(peak - new_peak)
 
-    def save(self, folder: Path, prefix: str) -> None:
-        """Writes what was dumped since the last call, with a prompt's chunks joined."""
+    def save(self, folder: Path, prefix: str, rows: slice = slice(None)) -> None:
+        """Writes what was dumped, with a prompt's chunks joined."""
         for name, chunks in self.dumps.items():
-            np.save(folder / f"{prefix}{name}.npy", np.concatenate(chunks))
-        self.dumps.clear()
+            np.save(folder / f"{prefix}{name}.npy", np.concatenate(chunks)[rows])
 
 
 def is_supported(file: gguf.GGUFReader) -> bool:
@@ -207,7 +209,7 @@ def is_supported(file: gguf.GGUFReader) -> bool:
     return is_qwen3 and not is_pooled and not has_biases
 
 
-def read_requests(path: Path) -> list[dict[str, list[int]]]:
+def read_requests(path: Path) -> list[dict[str, Any]]:
     if path.suffix != ".safetensors":
         return json.loads(path.read_text())["requests"]
     with safe_open(path, "numpy") as golden:
@@ -226,11 +228,19 @@ def main(model: str | Path, input: str | Path, output: str | Path, port: type[Qw
     for number, request in enumerate(requests):
         prefix = f"request.{number}." if number else ""
         engine.reset()
+        engine.dumps.clear()
         engine.prefill(request["prompt_ids"])
         engine.save(folder, prefix)
-        for step, token in enumerate(request["step_ids"]):
-            engine.forward([token])
-            engine.save(folder, f"{prefix}step.{step}.")
+        # A case for `--features rollback` gives its steps in rounds, whose last tokens may be rejected.
+        rounds = request.get("rounds") or [{"ids": [token], "accepted": 1} for token in request["step_ids"]]
+        step = 0
+        for one in rounds:
+            engine.dumps.clear()
+            engine.forward(one["ids"])
+            engine.reject(len(one["ids"]) - one["accepted"])
+            for row in range(one["accepted"]):
+                engine.save(folder, f"{prefix}step.{step}.", slice(row, row + 1))
+                step += 1
     return 0
 
 

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from refzoo.models import ModelConfig
 
-from .adapter import Adapter, BaseName
 from .containers.folders import Folder
 from .containers.sources import Gguf
 from .containers.stored import Stored
-from .dialects.tables import Row
+from .lora import Adapter, BaseName
 from .other_keys import OtherKeys
+from .tables import Row
 from .tokenizers.tokenizer import Tokenizer
 
 Config = TypeVar("Config", bound=ModelConfig)
 Container = TypeVar("Container", Gguf, Folder, contravariant=True)
-Written = TypeVar("Written", bound=ModelConfig)
 
 
 class Weights(NamedTuple):
@@ -41,13 +40,13 @@ def set_aside(
 class Checkpoint:
     container: Gguf | Folder
     config: ModelConfig
-    weights: Callable[[], Weights]  # This waits to be called, since a hub folder has to fetch them.
+    weights: Callable[[], Weights]  # This is lazy, since a hub folder has to download them.
     metadata: dict[str, Any] = field(default_factory=dict)  # what GGUF's `general.` keys say, without the prefix
     ties_equal_copies: bool = False  # The layout stores a tied head as a second copy, and no key says so.
     adapter: Adapter | None = None
     base: "Checkpoint | None" = None  # under `adapter`
     origin: BaseName | None = None  # of a checkpoint that was opened as a base
-    mend_tokenizer: Callable[[Tokenizer], None] | None = None  # for the file's own, where it may have a known fault
+    fix_tokenizer: Callable[[Tokenizer], None] | None = None  # for the file's own, where it may have a known fault
 
 
 class Quantised(NamedTuple):
@@ -67,11 +66,12 @@ class Export(Generic[Config]):
     metadata: dict[str, Any]
     other_keys: OtherKeys = field(default_factory=OtherKeys)
     quantised: Quantised | None = None
+    kept: Mapping[str, Stored] = field(default_factory=dict)  # Matrices that keep these types and scales, by our names.
 
 
-class Dialect(Protocol[Container, Written]):
+class Dialect(Protocol[Container, Config]):
     """A module in `dialects/`, for one layout of one kind of container."""
 
     def recognise(self, container: Container, /) -> bool: ...
     def read(self, container: Container, /) -> Checkpoint: ...
-    def write(self, export: Export[Written], path: Path, /) -> None: ...
+    def write(self, export: Export[Config], path: Path, /) -> None: ...

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
+Device = torch.device | str
+Devices = Device | Mapping[str, Device | int]  # one device, a map of module paths, or "auto"
 CPU = torch.device("cpu")
 
 

@@ -1,4 +1,4 @@
-"""Finds where a user has changed a module, so that no shortcut and no save passes over the change in silence."""
+"""Finds where a user has changed a module, so that no fast path and no save silently ignores the change."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -137,11 +137,7 @@ def _same_values(weight: Tensor, original: Stored) -> bool:
         return False
     if original.convert:  # Computed values, such as a sum with an adapter's update, may round differently each time.
         return torch.allclose(weight, values, rtol=1e-5, atol=1e-6)
-    return torch.equal(_bytes(weight), _bytes(values))  # Unlike its value, a NaN's bytes equal themselves.
-
-
-def _bytes(values: Tensor) -> Tensor:
-    return values.contiguous().view(-1).view(torch.uint8)
+    return torch.equal(weight, values)
 
 
 def has_weight(module: nn.Module, name: str) -> bool:

@@ -4,6 +4,8 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import bitmath  # type: ignore[import-untyped]
 import psutil
@@ -11,8 +13,7 @@ import torch
 
 from refzoo.ops.errors import RefzooError, require
 
-from .cgroups import Room, cgroup_rooms
-
+CGROUP = Path("/sys/fs/cgroup")  # In a container, this is the container's own control group.
 OVERRIDE = "REFZOO_FREE_MEMORY"
 OVERRIDE_ADVICE = f"to override this check, set {OVERRIDE} to a size such as 64GB, or to unlimited"
 
@@ -31,13 +32,19 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         unclaimed, _ = torch.cuda.mem_get_info(device)
         return unclaimed + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    rooms = [Room(ram=psutil.virtual_memory().available, swap=psutil.swap_memory().free)]
-    if sys.platform == "linux":
-        rooms += _rlimit_rooms() + cgroup_rooms()
-    ram = max(0, min(room.ram for room in rooms))
-    swap = max(0, min(room.swap for room in rooms))
-    together = max(0, min(room.together for room in rooms))
-    return int(min(ram + swap, together))
+    swap = 0
+    with suppress(RuntimeError, OSError):  # On Windows this raises where the performance counters are turned off.
+        swap = psutil.swap_memory().free
+    free: int = psutil.virtual_memory().available + swap
+    with suppress(OSError, ValueError):  # There is no control group, or its limit is "max".
+        free = min(free, _cgroup_room() + swap)
+    return free
+
+
+def _cgroup_room() -> int:
+    """The kernel drops cached files before it refuses memory, so they do not count as used."""
+    used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
+    return max(0, int((CGROUP / "memory.max").read_text()) - int(used.get("anon", 0)))
 
 
 def _parse_override(text: str) -> int:
@@ -50,18 +57,6 @@ def _parse_override(text: str) -> int:
         raise RefzooError(refusal) from None
     require(0 <= nbytes < math.inf, refusal)
     return round(nbytes)
-
-
-def _rlimit_rooms() -> list[Room]:
-    """What `ulimit -v` and `ulimit -d` leave. They count a page whether it is in RAM or in swap."""
-    process = psutil.Process()
-    used = process.memory_info()
-    rooms = []
-    for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-        limit, _ = process.rlimit(resource)
-        if limit != psutil.RLIM_INFINITY:
-            rooms.append(Room(together=limit - taken))
-    return rooms
 
 
 def require_memory(needed: int, device: torch.device, options: Mapping[str, int]) -> None:

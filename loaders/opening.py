@@ -1,31 +1,30 @@
 """Opens a container as a checkpoint. An adapter is opened together with its base."""
 
-import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from refzoo.models import TiedConfig, backbone_of
 from refzoo.models.heads import PooledConfig
 from refzoo.ops.errors import RefzooError, blame, require
 
-from .adapter import Adapter
+from .adapters import adapter_heads, decision_adapter, lora_gguf, peft_folder
 from .checkpoint import BaseName, Checkpoint, Weights
 from .containers.folders import Folder
-from .containers.sources import Gguf, Source, resolve_source
-from .dialects import adapter_heads, decision_gguf, decision_package, lora_gguf, peft_folder
-from .dialects.pooled import backbone_in
-from .dialects.refusals import refuse_model_type
-from .dialects.tables import Row
-from .families import FAMILIES
+from .containers.portable import located_source
+from .containers.sources import Gguf, Source, fingerprint, resolve_source
+from .dialects.folder_writer import read_own_metadata
+from .dialects.heads import decision_gguf
+from .dialects.text.family import refuse_model_type
+from .dialects.text.quantised_folder import fp8_block
+from .lora import BASE_FINGERPRINT, Adapter
 from .registry import architecture_for, architecture_in, architecture_of
+from .tables import Row
 from .tokenizers import tokenizer, tokenizer_gguf
 from .tokenizers.tokenizer import Tokenizer
 
 GIVE_BASE = "give its base with base= or --base"
-TASKS_IN_NAMES = {"embedding": "embedding", "reranker": "rerank"}
 
 
 def read_checkpoint(
@@ -40,12 +39,17 @@ def read_checkpoint(
         if named is None:
             require(base is None, "base is for an adapter, and this is a whole model; leave it out")
             return _read_whole(container, task)
-        if isinstance(container, Folder) and decision_package.is_adapter(container):
+        expected = _own_metadata(container).get(BASE_FINGERPRINT) if base is None else None
+        if expected:  # Any other adapter's path starts from the current folder, as in peft.
+            file = container.path if isinstance(container, Gguf) else container.root / peft_folder.CONFIG
+            named = BaseName(located_source(named.source, file))
+        open_base = partial(_open_base, named if base is None else base, expected, headers_only)
+        if isinstance(container, Folder) and decision_adapter.recognise(container):
             require(
                 task is None or architecture_for(task).task == "decision", "this is a decision model; leave out task"
             )
-            return _adapted(*decision_package.read_adapter(container, _open_base(named, base, headers_only)))
-        return _read_lora(container, task, partial(_open_base, named, base, headers_only))
+            return _adapted(*decision_adapter.read(container, open_base()))
+        return _read_lora(container, task, open_base)
 
 
 def _read_lora(container: Gguf | Folder, task: str | None, open_base: Callable[[str | None], Checkpoint]) -> Checkpoint:
@@ -55,9 +59,7 @@ def _read_lora(container: Gguf | Folder, task: str | None, open_base: Callable[[
         below = open_base(None if peft_folder.classifies(container) else task or adapter_heads.own_task(container))
     adapter = _read_adapter(container, below)
     metadata = {key: value for key, value in below.metadata.items() if key != "name"}
-    metadata |= (
-        lora_gguf.own_metadata(container) if isinstance(container, Gguf) else peft_folder.own_metadata(container)
-    )
+    metadata |= _own_metadata(container)
     checkpoint = replace(below, container=container, metadata=metadata, base=below)
     if isinstance(container, Folder):
         checkpoint = adapter_heads.with_own_head(container, checkpoint, adapter)
@@ -69,55 +71,34 @@ def _read_lora(container: Gguf | Folder, task: str | None, open_base: Callable[[
     return _adapted(checkpoint, adapter)
 
 
+def _own_metadata(adapter: Gguf | Folder) -> dict[str, Any]:
+    if isinstance(adapter, Gguf):
+        return lora_gguf.own_metadata(adapter)
+    file = "config.json" if decision_adapter.recognise(adapter) else peft_folder.OWN_FILE
+    with adapter.settings(file, optional=True) as settings:
+        return read_own_metadata(settings)
+
+
 def _named_base(container: Gguf | Folder) -> BaseName | None:
     """None for a whole model."""
     if isinstance(container, Gguf):
         return lora_gguf.base_name(container) if lora_gguf.recognise(container) else None
     if peft_folder.recognise(container):
         return peft_folder.base_name(container)
-    return decision_package.base_name(container) if decision_package.is_adapter(container) else None
+    return decision_adapter.base_name(container) if decision_adapter.recognise(container) else None
 
 
 def _read_whole(container: Gguf | Folder, task: str | None) -> Checkpoint:
     name = _declared_type(container)
     own = architecture_in(container)
     if not own:
-        raise refuse_model_type(name, FAMILIES)
+        raise refuse_model_type(name)
     wanted = own if task is None else architecture_for(task)
     cause = f"this file is for the task {own.task}, and cannot be opened for {wanted.task}"
     require(wanted is own or own.task in wanted.also_reads, f"{cause}; leave out task")
     if isinstance(container, Gguf) and wanted is not own and wanted.task == "text":
         raise RefzooError(f"a GGUF for the task {own.task} may have lost its language head; open the model's folder")
-    checkpoint = wanted.gguf.read(container) if isinstance(container, Gguf) else wanted.folder.read(container)
-    if task is None and own.task == "text":
-        _warn_if_named_for_a_task(checkpoint)
-    return checkpoint
-
-
-def read_as_stored(container: Gguf | Folder, base: Source | BaseName | None, headers_only: bool = False) -> Checkpoint:
-    """An embedder's or a reranker's folder is read as the language model that its config.json describes."""
-    is_whole = isinstance(container, Folder) and "config.json" in container and not peft_folder.recognise(container)
-    own = architecture_in(container) if is_whole else None
-    is_language_model = own is not None and own.task in architecture_for("text").also_reads
-    checkpoint = read_checkpoint(container, base, headers_only, "text" if is_language_model else None)
-    if is_language_model and not headers_only and not _has_language_head(checkpoint):
-        return read_checkpoint(container, base)
-    return checkpoint
-
-
-def _has_language_head(checkpoint: Checkpoint) -> bool:
-    """Some embedders are published without theirs."""
-    return backbone_in(checkpoint).tie_word_embeddings or "lm_head.weight" in checkpoint.weights().tensors
-
-
-def _warn_if_named_for_a_task(checkpoint: Checkpoint) -> None:
-    """Many published embedders and rerankers were converted as plain language models."""
-    names = f"{Path(str(checkpoint.container)).name} {checkpoint.metadata.get('name', '')}"
-    words = re.findall(r"[a-z]+", names.lower())
-    for word, task in TASKS_IN_NAMES.items():
-        if word in words:
-            cause = f"{checkpoint.container} has {word} in its name, but is stored as a language model"
-            warnings.warn(f'{cause}; give task="{task}" or --task {task} to use it as its name says', stacklevel=2)
+    return wanted.gguf.read(container) if isinstance(container, Gguf) else wanted.folder.read(container)
 
 
 def _declared_type(container: Gguf | Folder) -> str:
@@ -125,21 +106,22 @@ def _declared_type(container: Gguf | Folder) -> str:
         return container.architecture
     require("config.json" in container, "there is no config.json and no GGUF here; give a model's folder")
     with container.settings("config.json") as settings:
-        cause = "quantization_config (AWQ, GPTQ, FP8, …) is not supported"
-        require("quantization_config" not in settings, f"{cause}; use the original weights, or a GGUF")
+        fp8_block(container, settings)  # Any other quantisation is refused here, whatever the architecture.
         return settings.get("model_type", str, "")
 
 
 def _open_base(
-    named: BaseName, given: Source | BaseName | None, headers_only: bool, task: str | None = None
+    chosen: Source | BaseName, expected: str | None, headers_only: bool, task: str | None = None
 ) -> Checkpoint:
-    chosen = named if given is None else given
+    """`expected` is the fingerprint that the base must have."""
     source, revision = chosen if isinstance(chosen, BaseName) else (chosen, None)
     require(source, f"this is an adapter that names no base; {GIVE_BASE}")
     try:
         opened = resolve_source(source, headers_only, revision=revision)
         with blame(opened.container):
             require(_named_base(opened.container) is None, "this is an adapter too")
+            is_same = not expected or fingerprint(opened.container) == expected
+            require(is_same, "its weights have changed since the adapter was trained")
             return replace(_read_whole(opened.container, task), origin=BaseName(opened.source, opened.revision))
     except RefzooError as error:
         raise RefzooError(f"this is an adapter, and its base cannot be opened ({error}); {GIVE_BASE}") from None
@@ -156,7 +138,7 @@ def _read_adapter(container: Gguf | Folder, base: Checkpoint) -> Adapter:
 
 
 def _adapted(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """An adapter that changes one of two tied weights leaves the other as it was, so they are tied no longer."""
+    """An adapter that changes one of two tied weights leaves the other as it was, which unties them."""
     config = checkpoint.config
     tie = architecture_of(config).tie
     untie = tie if tie and (adapter.changes(tie.head) or adapter.changes(tie.embedding)) else None
@@ -185,7 +167,7 @@ def _adapted(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
 
 
 def read_tokenizer(container: Gguf | Folder, base: Checkpoint | None = None) -> Tokenizer:
-    """An adapter has the tokenizer of its `base`, as far as it does not bring its own."""
+    """An adapter has the tokenizer of its `base`, unless it brings its own."""
     if isinstance(container, Gguf):
         if base:
             return read_tokenizer(base.container)

@@ -26,6 +26,6 @@ def progress(title: str, unit: str, items: Iterable[Item] | None = None, /, **op
 
 
 def say(line: str) -> None:
-    """For a wait whose end cannot be foreseen, and which so has no bar."""
+    """Announces a wait of unknown length, which can have no progress bar."""
     if not os.environ.get("TQDM_DISABLE"):
         tqdm.write(line, file=sys.stderr)

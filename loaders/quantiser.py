@@ -5,12 +5,10 @@ place of those tensors in the file that the model's own dialect writes.
 """
 
 import os
-import re
 import shutil
 import subprocess
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +16,16 @@ from pathlib import Path
 import gguf
 import torch
 
-from refzoo.models import DecoderConfig, ModelConfig, backbone_of
-from refzoo.ops.errors import RefzooError, require
+from refzoo.models import ModelConfig, backbone_of
+from refzoo.ops.errors import require
 
 from . import quantiser_process
 from .checkpoint import Export, Quantised
+from .containers.atomic import scratch_folder
 from .containers.gguf_reader import read_gguf
-from .containers.scratch import scratch_folder
-from .dialects import text_gguf
+from .dialects.text import text_gguf
 from .memory import human_size
-from .other_keys import OtherKeys
-from .progress import progress
+from .progress import say
 from .weights import dense_bytes, skeleton
 
 K_KINDS = ("Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K")
@@ -38,10 +35,9 @@ ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}  # as llama-qua
 NEED_IMPORTANCES = ("Q2_K_S", "IQ3_XS", "IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
 
 BACKBONE_WEIGHTS = ("model.", "lm_head.")
-LARGEST_SHARE = 0.25  # of the F32 file's size, which the quantised one takes
+LARGEST_SHARE = 0.25  # The quantised file takes at most this share of the F32 file's size.
 SOURCE = "f32.gguf"
 RESULT = "quantised.gguf"
-TENSOR_LINE = re.compile(r"\[ *\d+/ *(\d+)\] ")
 LINES_KEPT = 3  # of the log, for an error
 
 
@@ -57,23 +53,16 @@ def require_room(config: ModelConfig, folder: Path) -> None:
 def quantised(export: Export[ModelConfig], folder: Path) -> Iterator[Export[ModelConfig]]:
     """Gives the export with its backbone in `export.kind`, and the rest in F32. Its files are kept in `folder`."""
     file_type = gguf.LlamaFileType[f"MOSTLY_{export.kind}"]
+    config = backbone_of(export.config)
+    assert config
+    shapes = {name: shape for name, shape in export.shapes.items() if name.startswith(BACKBONE_WEIGHTS)}
     with scratch_folder(folder) as scratch:
-        try:
-            text_gguf.write(_backbone(export), scratch / SOURCE)
-        except OSError as error:
-            raise RefzooError(f"its F32 copy could not be written ({error}); is the disk full?") from error
+        text_gguf.write(Export(config, shapes, export.tensor, "F32", export.tokenizer, {}), scratch / SOURCE)
         _run_llama_cpp(scratch, file_type)
         (scratch / SOURCE).unlink()
         with (scratch / RESULT).open("rb") as file:
             _, tensors = read_gguf(file, scratch / RESULT)
         yield replace(export, kind="F32", quantised=Quantised(file_type, tensors))
-
-
-def _backbone(export: Export[ModelConfig]) -> Export[DecoderConfig]:
-    config = backbone_of(export.config)
-    assert config
-    shapes = {name: shape for name, shape in export.shapes.items() if name.startswith(BACKBONE_WEIGHTS)}
-    return Export(config, shapes, export.tensor, "F32", export.tokenizer, {}, OtherKeys())
 
 
 def _run_llama_cpp(scratch: Path, file_type: int) -> None:
@@ -84,42 +73,7 @@ def _run_llama_cpp(scratch: Path, file_type: int) -> None:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "GGML_NO_BACKTRACE": "1",  # An abort would otherwise start a debugger.
     }
-    with subprocess.Popen(
-        command,
-        cwd=scratch,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as process:
-        assert process.stdout
-        try:
-            last_lines = _follow(process.stdout)
-        except BaseException:
-            process.kill()
-            raise
-    if process.returncode:
-        raise RefzooError(_failure(process.returncode, last_lines))
-
-
-def _follow(log: Iterable[str]) -> Sequence[str]:
-    """Shows the log as a progress bar, and gives its last lines."""
-    last_lines: deque[str] = deque(maxlen=LINES_KEPT)
-    with progress("Quantising", "tensors") as bar:
-        for line in log:
-            if found := TENSOR_LINE.match(line):
-                bar.total = int(found[1])
-                bar.update()
-                last_lines.clear()  # What went before is about tensors that are done.
-            if line.strip():
-                last_lines.append(" ".join(line.split()))
-    return last_lines
-
-
-def _failure(status: int, last_lines: Sequence[str]) -> str:
-    if any("iostream" in line for line in last_lines):  # This is all that C++ says of a failed write.
-        return "llama.cpp's quantiser could not write its result; is the disk full?"
-    what = f"was ended by signal {-status}" if status < 0 else "failed"
-    return "\n  ".join([f"llama.cpp's quantiser {what}, and nothing was written", *last_lines])
+    say("Quantising with llama.cpp, which can take some minutes.")
+    run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True, errors="replace")
+    failure = f"llama.cpp's quantiser failed with status {run.returncode}, and nothing was written"
+    require(run.returncode == 0, "\n  ".join([failure, *run.stderr.splitlines()[-LINES_KEPT:]]))

@@ -26,20 +26,18 @@ from refzoo.ops.errors import RefzooError
 from .checkpoint import Config, Dialect
 from .containers.folders import Folder
 from .containers.sources import Gguf
-from .dialects import (
+from .dialects.cohere import cohere_folder, cohere_gguf
+from .dialects.heads import (
     classifier_folder,
     classifier_gguf,
-    cohere_folder,
-    cohere_gguf,
     decision_gguf,
     decision_package,
     embedder_folder,
     embedder_gguf,
     reranker_folder,
     reranker_gguf,
-    text_folder,
-    text_gguf,
 )
+from .dialects.text import text_folder, text_gguf
 from .families import FAMILIES, family_of
 
 Task = Literal["text", "decision", "embedding", "rerank", "classification", "speech"]
@@ -130,26 +128,6 @@ ARCHITECTURES: tuple[Architecture[Any], ...] = (
         quantiser="transcribe-quantize {source} {target} --quant {kind}  (llama-quantize does not know this model)",
     ),
 )
-TASK_ALIASES = {
-    **dict.fromkeys(("embed", "embedder", "embeddings"), "embedding"),
-    **dict.fromkeys(("reranker", "reranking"), "rerank"),
-    **dict.fromkeys(("classify", "classifier"), "classification"),
-}
-TINY_ALIASES = {
-    **dict.fromkeys(("embedding", "qwen3_embedding"), "embedder"),
-    **dict.fromkeys(("rerank", "qwen3_reranker"), "reranker"),
-    **dict.fromkeys(("classification", "qwen3_classifier"), "classifier"),
-    **dict.fromkeys(("qwen3.5_moe", "qwen35moe", "qwen3_5_moe_text"), "qwen3_5_moe"),
-    "qwen3moe": "qwen3_moe",
-    "qwen2.5": "qwen2",
-    "decision": "decision2",
-    "decision_2.0": "decision2",
-    "qwen3.5": "qwen3_5",
-    "qwen35": "qwen3_5",
-    "qwen3_5_text": "qwen3_5",
-    "cohere": "cohere_asr",
-    "cohere_transcribe": "cohere_asr",
-}
 
 
 def tiny_configs() -> dict[str, ModelConfig]:
@@ -186,16 +164,10 @@ def architecture_of(config: ModelConfig) -> Architecture[ModelConfig]:
 
 
 def architecture_for(task: str) -> Architecture[ModelConfig]:
-    spelt = str(task).lower()
     for architecture in ARCHITECTURES:
-        if architecture.task == TASK_ALIASES.get(spelt, spelt):
+        if architecture.task == task:
             return architecture
     raise RefzooError(f"the task must be one of {', '.join(get_args(Task))}, not {task!r}")
-
-
-def architecture_named(model_type: str) -> Architecture[ModelConfig] | None:
-    config = tiny_configs().get(model_type)
-    return None if config is None else architecture_of(config)
 
 
 def architecture_in(container: Gguf | Folder) -> Architecture[ModelConfig] | None:

@@ -1,7 +1,8 @@
 """What a saved model may replace: an earlier model's file or files, and nothing else."""
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from refzoo.ops.errors import RefzooError, blame, require
@@ -11,13 +12,17 @@ from .containers.folders import Folder
 from .containers.gguf_reader import read_gguf
 from .containers.json_files import read_json
 from .containers.settings import Settings
-from .dialects.sentence_modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
-from .registry import Task, architecture_named
+from .containers.sources import open_source
+from .containers.stored import ChosenRows, Stored
+from .dialects.heads.sentence_modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
+from .opening import read_checkpoint
+from .registry import Task, architecture_of, tiny_configs
 from .tokenizers.tokenizer import Tokenizer, read_tokenizer
+from .weights import plan
 
 INDEX = "model.safetensors.index.json"
 SHARDS = "model-?????-of-?????.safetensors"
-# refzoo, transformers or llama.cpp's converter reads these as part of whatever checkpoint they lie beside.
+# refzoo, transformers or llama.cpp's converter reads these as part of whatever checkpoint is in their folder.
 TOKENIZER_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -64,10 +69,38 @@ def require_model_file(path: Path) -> None:
             return  # It is a damaged GGUF, such as half a download.
     keys = Settings(metadata)
     require(keys.get("split.count", int, 1) <= 1, "this is one shard of a model; choose another name")
-    kind = keys.get("general.type", str, "model")
-    require(kind == "model", f"this GGUF is of the type {kind!r}; {advice}")
-    require(tensors.keys() != {"tokens", "logits"}, f"this is a file of llama-results; {advice}")
-    require(tensors and "general.architecture" in keys, f"this GGUF holds no model; {advice}")
+    is_model = "general.architecture" in keys and keys.get("general.type", str, "model") == "model"
+    has_weights = tensors.keys() - {"tokens", "logits"}  # A file of llama-results has only these two.
+    require(is_model and has_weights, f"this GGUF holds no model; {advice}")
+
+
+def require_nothing_lost(target: Path, task: Task, stored: Mapping[str, Stored], is_adapted: bool) -> None:
+    """Refuses to replace a checkpoint that holds more than a load takes from it, or that an adapter needs.
+
+    `stored` has the weights of the model that is to be saved, as they were loaded.
+    """
+    files = [target] if target.is_file() else [target / name for name in _checkpoint_files(target)]
+    sources = {tensor.path for tensor in stored.values()}
+    is_source = not set(map(os.path.realpath, sources)).isdisjoint(map(os.path.realpath, files))
+    advice = "choose another name"
+    require(not (is_source and is_adapted), f"this is the adapter's base, which the adapter still needs; {advice}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            old = read_checkpoint(open_source(target) if target.is_file() else Folder(target))
+            planned = plan(old, compare_copies=False)
+    except RefzooError as error:
+        require(not is_source, f"the model was loaded from only a part of this checkpoint ({error}); {advice}")
+        return
+    old_task = architecture_of(old.config).task
+    lost = list(planned.skipped)
+    head = planned.stored.get("score.weight")
+    if isinstance(head, ChosenRows) and head.whole.raw(0, 4).any(1).sum() <= 2:
+        lost = []  # A reranker that refzoo saved has only zeros beside its two rows of the language head.
+    if is_source and old_task != task:
+        lost.append(f"its use for the task {old_task}")
+    elif is_source:
+        lost += [name for name, _ in planned.module.named_parameters() if name not in stored][:3]
+    require(not lost, f"a save here would destroy what the model does not hold: {'; '.join(lost)}; {advice}")
 
 
 def own_tokenizer_files(root: Path, tokenizer: Tokenizer | None) -> set[str]:
@@ -90,11 +123,11 @@ def own_tokenizer_files(root: Path, tokenizer: Tokenizer | None) -> set[str]:
     return matching(root, TOKENIZER_FILES)
 
 
-def replaced_files(root: Path, arriving: Iterable[str], task: Task, tokenizer_files: set[str]) -> set[str]:
+def replaced_files(root: Path, added: Iterable[str], task: Task, tokenizer_files: set[str]) -> set[str]:
     """The files of the checkpoint in `root`. Refuses any other file that a new one would overwrite or be read with."""
     old = _checkpoint_files(root) | tokenizer_files
     claimed = matching(root, (*SHARED_FILES, *TASK_FILES[task]))
-    claimed |= {name for name in arriving if os.path.lexists(root / name)}
+    claimed |= {name for name in added if os.path.lexists(root / name)}
     if matching(root, ["adapter_model.*"]):
         claimed |= matching(root, ["adapter_config.json"])
     others = ", ".join(sorted(claimed - old))
@@ -110,10 +143,10 @@ def _checkpoint_files(root: Path) -> set[str]:
     with blame(root / "config.json"):
         config = Settings(read_json(root / "config.json"))
         if "decision_format" in config:
-            return matching(root, SHARED_FILES) | _package_files(root, config)
+            return matching(root, SHARED_FILES) | _package_files(config)
         require("model_type" in config, "this is no model's config; choose another folder")
-        architecture = architecture_named(config.get("model_type", str))
-    patterns = TASK_FILES[architecture.task] if architecture else WEIGHT_FILES
+        known = tiny_configs().get(config.get("model_type", str))
+    patterns = TASK_FILES[architecture_of(known).task] if known else WEIGHT_FILES
     return matching(root, (*SHARED_FILES, *patterns)) | _shards(root)
 
 
@@ -124,23 +157,16 @@ def _shards(root: Path) -> set[str]:
         return _texts(Settings(read_json(root / INDEX)).section("weight_map"))
 
 
-def _package_files(root: Path, pointer: Settings) -> set[str]:
+def _package_files(pointer: Settings) -> set[str]:
     """The files that a decision package's config.json points to."""
     backbone = pointer.section("backbone")
     weights = backbone.texts("weights", [])
-    manifest = pointer.get("manifest", str, "MODEL_MANIFEST.json")
-    names = {manifest, _score_bias_file(root / manifest), pointer.get("model_config", str, ""), *weights}
+    names = {"MODEL_MANIFEST.json", "score_bias.json", pointer.get("model_config", str, ""), *weights}
     names.add(pointer.section("calibration").get("temperature_file", str, ""))
     for section in (backbone, pointer.section("decision_weights"), pointer.section("tokenizer")):
         names |= _texts(section)
     names |= {os.path.join(os.path.dirname(name), INDEX) for name in weights}
     return {os.path.normpath(name) for name in names if name}
-
-
-def _score_bias_file(manifest: Path) -> str:
-    with blame(manifest):
-        keys = Settings(read_json(manifest) if os.path.isfile(manifest) else {})
-        return keys.section("score_bias").get("file", str, "score_bias.json")
 
 
 def _texts(section: Settings) -> set[str]:

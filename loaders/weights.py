@@ -13,10 +13,10 @@ from refzoo.models.parts import Float32Part
 from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.norms import at_least_float32
 
-from .adapter import LowRank
 from .checkpoint import Checkpoint, Weights
 from .containers.stored import Stored, require_readable
 from .device_map import DeviceMap
+from .lora import LowRank
 from .progress import progress
 from .registry import architecture_of
 

@@ -89,7 +89,7 @@ class Decision2(nn.Module):
         """Logits [Q, options] of the questions in `ids` [B, T].
 
         A question reads the tokens at `option_rows` [Q, options] and `query_rows` [Q]. An option row of
-        -1 is padding and gets -inf. Question i lies in sequence i, unless `sequences` [Q] says otherwise.
+        -1 is padding and gets -inf. Question i is in sequence i, unless `sequences` [Q] says otherwise.
         """
         hidden = self.model(ids, positions, mask, cache)
         if sequences is None:

@@ -63,6 +63,14 @@ class DecoderConfig:
             rope = replace(rope, longrope=replace(rope.longrope, is_long=tokens > rope.longrope.original_context))
         return replace(self, rope=rope, chosen_context=tokens)
 
+    def with_layers(self, count: int) -> Self:
+        """The config with `count` layers. A family whose layers differ repeats their pattern."""
+        return replace(self, num_hidden_layers=count)
+
+    def embedding(self) -> nn.Embedding:
+        """A family that scales its embeddings gives a subclass whose forward does so."""
+        return nn.Embedding(self.vocab_size, self.hidden_size)
+
     def block(self, layer: int) -> nn.Module:
         """A new block, whose forward takes x [B, T, D], a `Rotation`, a `Placement` and its state or None."""
         raise NotImplementedError
@@ -92,6 +100,10 @@ class WindowedConfig(DecoderConfig):
         object.__setattr__(self, "sliding_window", self.sliding_window if has_window else None)
         object.__setattr__(self, "full_layers", full if has_window else ())
 
+    def with_layers(self, count: int) -> Self:
+        full = tuple(layer for layer in range(count) if layer % self.num_hidden_layers in self.full_layers)
+        return replace(self, num_hidden_layers=count, full_layers=full)
+
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_layers else self.sliding_window
 
@@ -117,13 +129,13 @@ class Decoder(CausalStack):
     """The backbone: token ids [B, T] to hidden states [B, T, D]. `refzoo.ops.cache.place` explains the rest.
 
     Embeddings [B, T, D] may stand in place of the ids, here and in every model that is built on this. Wherever the
-    layers lie, the result is on the device of the ids.
+    layers are, the result is on the device of the ids.
     """
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = config.embedding()
         self.rope = Rope(config.rope, config.head_dim)
         self.layers = nn.ModuleList(config.block(layer) for layer in range(config.num_hidden_layers))
         self.norm = config.final_norm()

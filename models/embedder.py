@@ -1,4 +1,4 @@
-"""A text backbone, and a head that pools its states into one vector of unit length."""
+"""A text backbone, and a head that pools its states into one vector."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar, get_args
@@ -19,14 +19,13 @@ QWEN_PROMPTS = {"query": f"Instruct: {WEB_SEARCH}\nQuery:", "document": ""}
 @dataclass(frozen=True, kw_only=True)
 class EmbedderConfig(PooledConfig):
     pooling: Pooling = "last"
+    normalises: bool = True  # whether the vector is brought to unit length
     # The other fields act outside the module.
     prompts: dict[str, str] = field(default_factory=QWEN_PROMPTS.copy)  # by name; each stands before the text
     default_prompt_name: str | None = None
     default_dimensions: int | None = None
     uses_chat_template: bool = False  # The prompt is then a system message, and the text a user's.
-    # `embed` always gives unit vectors. These two are kept for sentence-transformers.
-    normalises: bool = True
-    similarity: str = "cosine"
+    similarity: str = "cosine"  # This is kept for sentence-transformers.
 
     model_type: ClassVar[str] = "embedder"
 
@@ -38,14 +37,14 @@ class EmbedderConfig(PooledConfig):
 
 
 class Embedder(nn.Module):
-    """Token ids [B, T] to unit vectors [B, D]. Where rows are padded on the right, `lengths` [B] are their own."""
+    """Token ids [B, T] to vectors [B, D]. Where rows are padded on the right, `lengths` [B] are their own."""
 
     def __init__(self, config: EmbedderConfig) -> None:
         super().__init__()
         self.config = config
         self.model = Decoder(config.backbone)
         self.pool = Pool(config.pooling)
-        self.unit = UnitLength()
+        self.unit = UnitLength() if config.normalises else nn.Identity()
 
     def forward(self, ids: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.unit(self.pool(self.model(ids), real_tokens(ids, lengths)))

@@ -1,7 +1,7 @@
 """What the heads on a text backbone share."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,14 +33,6 @@ class PooledConfig(HeadConfig):
         """The longest text."""
         backbone = self.backbone
         return backbone.chosen_context or min(backbone.context, self.max_input_tokens or backbone.context)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> object:
-            """The backbone's fields can be read here too, as in `config.hidden_size`."""
-            if "backbone" in vars(self) and name in vars(self.backbone):
-                return getattr(self.backbone, name)
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
 
 def real_tokens(ids: Tensor, lengths: Tensor | None) -> Tensor:

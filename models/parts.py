@@ -13,11 +13,9 @@ from refzoo.ops.experts import ExpertList
 class Float32Part(nn.Module):
     """A part that is loaded dense and in float32, beside a backbone that is packed or in half precision."""
 
-    keeps_float32 = True
-
 
 class Stack(nn.Module):
-    """A module that runs the blocks in `layers` one after another, on a stream [B, T, D]."""
+    """A module that runs the blocks in `layers` one after another, on the residual stream [B, T, D]."""
 
     layers: nn.ModuleList
 
@@ -36,7 +34,7 @@ class CausalStack(Stack):
         return all(mixer.obeys_masks for mixer in _mixers(self))
 
     def new_cache(self, batch: int, capacity: int, static: bool = False) -> KVCache:
-        # A matrix may be stored in another type than the stream's, but a norm never is.
+        # A matrix may be stored in another type than the residual stream's, but a norm never is.
         like = next(chain(self.norm.parameters(), self.parameters()))
         states = []
         for index, block in enumerate(self.layers):
@@ -74,7 +72,7 @@ def blocks_of(root: nn.Module) -> dict[str, nn.Module]:
 
 
 def movable_parts(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """The modules that can each lie on a device of their own, by path and in the order in which they run.
+    """The modules that can each be on a device of their own, by path and in the order in which they run.
 
     They are the blocks, the experts within a block, and whatever else has weights and stands beside a stack's blocks.
     """

@@ -67,7 +67,7 @@ class Block(nn.Module):
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = SelfAttention(config, config.window(layer))
-        self.attn_residual = nn.Identity()  # This names the stream between the two halves.
+        self.attn_residual = nn.Identity()  # This names the residual stream after the mixer.
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = config.feed_forward(layer)
 

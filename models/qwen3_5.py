@@ -1,7 +1,7 @@
 """Qwen3.5: a pre-norm decoder in which most layers mix tokens by a Gated DeltaNet, and the rest by gated attention."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ def every_nth_attends(layers: int, interval: int = 4) -> tuple[str, ...]:
 class Qwen3_5Config(DecoderConfig):
     head_dim: int = 256
     max_position_embeddings: int = 32_768
-    rope: RopeConfig = RopeConfig(base=10_000_000.0, width=64)  # It turns only a quarter of each head.
+    rope: RopeConfig = RopeConfig(base=10_000_000.0, width=64)  # It rotates only a quarter of each head.
     layer_types: tuple[str, ...] = ()  # By default every fourth layer attends.
     linear_num_key_heads: int = 16
     linear_num_value_heads: int = 32
@@ -52,6 +52,9 @@ class Qwen3_5Config(DecoderConfig):
         require(fits, f"layer_types must say {LINEAR} or {FULL} for each of the {layers} layers")
         heads, shared = self.linear_num_value_heads, self.linear_num_key_heads
         require(heads % shared == 0, f"{heads} linear value heads cannot share {shared} key heads evenly")
+
+    def with_layers(self, count: int) -> Self:
+        return replace(self, num_hidden_layers=count, layer_types=(self.layer_types * count)[:count])
 
     def block(self, layer: int) -> nn.Module:
         return Block(self, layer)
@@ -113,7 +116,7 @@ class Block(nn.Module):
                 taps=config.linear_conv_kernel_dim,
                 eps=config.rms_norm_eps,
             )
-        self.attn_residual = nn.Identity()  # This names the stream between the two halves.
+        self.attn_residual = nn.Identity()  # This names the residual stream after the mixer.
         self.post_attention_layernorm = OffsetRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = config.feed_forward(layer)
 

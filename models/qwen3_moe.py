@@ -1,7 +1,7 @@
 """Qwen3-MoE: the network of `qwen3.py`, with a mixture of experts as the feed-forward of all layers or of some."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from torch import nn
 
@@ -22,6 +22,10 @@ class Qwen3MoeConfig(Qwen3Config, ExpertsConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "mlp_only_layers", tuple(self.mlp_only_layers))
+
+    def with_layers(self, count: int) -> Self:
+        dense = tuple(layer for layer in range(count) if layer % self.num_hidden_layers in self.mlp_only_layers)
+        return replace(super().with_layers(count), mlp_only_layers=dense)
 
     def is_sparse(self, layer: int) -> bool:
         return (layer + 1) % self.decoder_sparse_step == 0 and layer not in self.mlp_only_layers

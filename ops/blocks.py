@@ -129,6 +129,24 @@ def iq4_xs(blocks: Tensor) -> Fields:
     return Fields(unpack(low, 4, 16), half(d), scales=scales, levels=IQ4_LEVELS)
 
 
+def q1_0(blocks: Tensor) -> Fields:
+    d, signs = blocks.split([2, 16], 1)
+    return Fields(2 * unpack(signs, 1, 1) - 1, half(d))
+
+
+def q8_1(blocks: Tensor) -> Fields:
+    """The `gguf` package gives this type 40 bytes, which is ggml's early layout, with d and the sum in float32."""
+    d, _sum, codes = blocks.split([4, 4, 32], 1)
+    return Fields(codes.view(torch.int8), d.contiguous().view(torch.float32))
+
+
+def q8_k(blocks: Tensor) -> Fields:
+    d, codes, _sums = blocks.split([4, 256, 32], 1)
+    return Fields(codes.view(torch.int8), d.contiguous().view(torch.float32))
+
+
+# The `gguf` package names these types but cannot dequantise them, and we have no kernels for them.
+RARE_FORMATS = {"Q1_0": q1_0, "Q8_1": q8_1, "Q8_K": q8_k}
 FORMATS: dict[str, Callable[[Tensor], Fields]] = {
     split.__name__.upper(): split
     for split in (q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs)
@@ -149,9 +167,10 @@ def dequantize(data: Tensor, kind: str) -> Tensor:
     """Rows of bytes [..., n] to rows of values: float32 for a block type such as "Q4_K", else the stored dtype."""
     if kind in PLAIN_TYPES:
         return data.view(PLAIN_TYPES[kind])
-    if kind not in FORMATS:
+    split = FORMATS.get(kind) or RARE_FORMATS.get(kind)
+    if split is None:
         return _dequantize_with_gguf(data, kind)
-    fields = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
+    fields = split(data.reshape(-1, block_size(kind)[1]))
     return values_of(fields).reshape(*data.shape[:-1], -1)
 
 

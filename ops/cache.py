@@ -6,11 +6,15 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .attention import length_mask
 from .errors import RefzooError, require
 from .placement import Placement
 from .states import KeysValues, LayerState
+
+# transformers takes an attention mask as the second argument, where these modules take positions.
+NOT_A_MASK = "The second argument is `positions`; give an attention mask as mask=…"
 
 
 class KVCache:
@@ -43,7 +47,7 @@ class KVCache:
         self.static = static
         # The slots that attention is shown. As an int, it is read without waiting for a GPU.
         self.span = capacity if static else 0
-        self._slots = self.lengths[:, None].clone()
+        self.is_empty = True  # A static cache's span does not tell.
 
     @classmethod
     def of_states(
@@ -67,22 +71,18 @@ class KVCache:
     def can_rewind(self) -> bool:
         return all(state.can_rewind for state in self.states if state)
 
-    def claim(self, count: int) -> Tensor:
-        """Takes the next `count` slots of every row, for the writes of one forward pass. Gives them, [B, T]."""
-        if not self.static:
-            if self.span + count > self.capacity:
-                raise RefzooError(f"the cache holds {self.capacity} tokens a row, and {self.span + count} are needed")
-            self.span += count
-        self._slots = self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
-        self.lengths += count
-        return self._slots
+    def next_slots(self, count: int) -> Tensor:
+        """[B, T]: where the next `count` tokens of every row go."""
+        if not self.static and self.span + count > self.capacity:
+            raise RefzooError(f"the cache holds {self.capacity} tokens a row, and {self.span + count} are needed")
+        return self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
 
-    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores k, v [B, T, K, Dh] in the claimed slots. Gives all keys and values so far, [B, S, K, Dh]."""
-        state = self.states[layer]
-        if not isinstance(state, KeysValues):
-            raise RefzooError(f"layer {layer} keeps no keys and values")
-        return state.write(k, v, self._slots, self.span)
+    def claim(self, count: int) -> None:
+        """Takes those slots, for the writes of one forward pass."""
+        self.lengths += count
+        self.is_empty = False
+        if not self.static:
+            self.span += count
 
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Keeps the first `lengths` tokens of each row, as for a return to a shared prefix."""
@@ -96,6 +96,7 @@ class KVCache:
             kinds = sorted({type(state).__name__ for state in self.states if state and not state.can_rewind})
             raise RefzooError(f"cannot rewind a {', '.join(kinds)}; keep cache.copy() at that point, and restore it")
         self.lengths.copy_(kept)
+        self.is_empty = not kept.any()
         if not self.static:
             self.span = int(kept.max())
 
@@ -115,12 +116,13 @@ class KVCache:
         self.positions = saved.positions.clone()
         self.capacity = saved.capacity
         self.span = saved.span
+        self.is_empty = saved.is_empty
 
     def grow(self, capacity: int) -> None:
         """Moves to larger buffers, one layer at a time."""
         for state in filter(None, self.states):
             state.grow(capacity)
-        self.positions = torch.nn.functional.pad(self.positions, (0, capacity - self.capacity))
+        self.positions = F.pad(self.positions, (0, capacity - self.capacity))
         self.capacity = capacity
 
 
@@ -135,7 +137,7 @@ def place(
 
     Positions default to the slots. A mask [B, S] marks the real tokens among padding, and attention stays
     causal. A mask [B, T, S] is taken as it is. `lengths` [B] says that only each row's first tokens are
-    real; the cache then takes in no others.
+    real; the cache then takes in no others. Only under a mask [B, T, S] may positions start again.
     """
     if ids.ndim != 2 or (cache is not None and len(ids) != len(cache.lengths)):
         raise RefzooError(f"ids must be [batch, tokens], with the cache's batch size, not {list(ids.shape)}")
@@ -147,26 +149,36 @@ def place(
     if mask is not None:
         _check_mask(mask, batch, count, keys)
     if positions is not None:
-        _check_positions(positions, batch, count, has_mask=mask is not None)
+        _check_positions(positions, batch, count)
     if lengths is not None and lengths.shape != (batch,):
         raise RefzooError(f"lengths must be [{batch}], one for each row, not {list(lengths.shape)}")
 
-    slots = torch.arange(count, device=ids.device)[None] if cache is None else cache.claim(count)
+    slots = torch.arange(count, device=ids.device)[None] if cache is None else cache.next_slots(count)
+    has_positions = positions is not None
     positions, mask, lengths = [None if held is None else held.to(slots.device) for held in (positions, mask, lengths)]
     positions = (slots if positions is None else positions).expand(batch, count)
     key_positions = positions
     if cache is not None:
         key_positions = cache.positions.scatter_(1, slots, positions.long())[:, :keys]
 
-    real = None
-    if lengths is not None:
-        real = length_mask(lengths, count)
-        if cache is not None:
-            cache.lengths -= (~real).sum(1)
+    real = None if lengths is None else length_mask(lengths, count)
     if mask is None or mask.ndim == 3:
-        return Placement(positions, slots, key_positions, real, sees=None if mask is None else mask.bool())
-    unmasked = mask.bool().gather(1, slots.expand(batch, count))
-    return Placement(positions, slots, key_positions, unmasked if real is None else real & unmasked, mask.bool())
+        # A single token may be a step that is captured as a graph, and is then replayed at other slots.
+        from_start = not has_positions and (cache is None or (count > 1 and cache.is_empty))
+        sees = None if mask is None else mask.bool()
+        placement = Placement(positions, slots, key_positions, real, sees=sees, from_start=from_start)
+    else:
+        unmasked = mask.bool().gather(1, slots.expand(batch, count))
+        placement = Placement(
+            positions, slots, key_positions, unmasked if real is None else real & unmasked, mask.bool()
+        )
+    if has_positions and placement.sees is None:
+        _check_rising(placement, is_step=cache is not None and (cache.static or count == 1))
+    if cache is not None:
+        cache.claim(count)
+        if real is not None:
+            cache.lengths -= (~real).sum(1)
+    return placement
 
 
 def _check_mask(mask: Tensor, batch: int, count: int, keys: int) -> None:
@@ -175,14 +187,24 @@ def _check_mask(mask: Tensor, batch: int, count: int, keys: int) -> None:
         raise RefzooError(f"the mask must be boolean, {shapes[0]} or {shapes[1]}, not {mask.dtype} {tuple(mask.shape)}")
 
 
-def _check_positions(positions: Tensor, batch: int, count: int, has_mask: bool) -> None:
-    """transformers takes an attention mask as the second argument, where these modules take positions."""
-    advice = "the second argument is `positions`; give an attention mask as mask=…"
+def _check_positions(positions: Tensor, batch: int, count: int) -> None:
     fits = positions.shape in ((batch, count), (1, count), (count,), (batch, 1), (1, 1), (1,), ())
     if positions.dtype == torch.bool or not fits:
-        raise RefzooError(f"positions must be numbers [{batch}, {count}], not {list(positions.shape)}: {advice}")
-    if has_mask or count == 1 or positions.ndim < 2 or torch.compiler.is_compiling():
-        return
-    zeros_and_ones = ((positions == 0) | (positions == 1)).all() & positions.any(1).all()
-    if zeros_and_ones & (positions != torch.arange(count, device=positions.device)).any():
-        raise RefzooError(f"these positions are all 0 or 1, like a mask, and {advice}")
+        raise RefzooError(f"positions must be numbers [{batch}, {count}], not {list(positions.shape)}. {NOT_A_MASK}")
+
+
+def _check_rising(placement: Placement, is_step: bool) -> None:
+    """Positions that start again mean texts packed into one row, of which each would see the ones before it."""
+    keys = placement.key_positions.float()
+    if placement.real_keys is not None:
+        keys = keys.where(placement.real_keys, -torch.inf)
+    highest_before = F.pad(keys.cummax(1).values, (1, 0), value=-torch.inf)
+    rises = placement.positions > highest_before.gather(1, placement.slots.expand_as(placement.positions))
+    if placement.real is not None:
+        rises |= ~placement.real
+    cause = "positions must rise along each row, since a token sees all earlier ones"
+    message = f"{cause}; give each text its own row, or say who sees whom with a mask [B, T, S]. {NOT_A_MASK}"
+    if torch.compiler.is_compiling() or (is_step and not rises.is_cpu):
+        torch._assert_async(rises.all(), message)  # A graph or a decode step cannot wait for the answer.
+    else:
+        require(rises.all(), message)

@@ -66,7 +66,7 @@ class GatedDeltaNet(Mixer):
         channels, _, taps = self.conv1d.weight.shape
         heads, value_dim = self.value_shape
         _, key_dim = self.key_shape
-        window = self.A_log.new_zeros(batch, taps - 1, channels, dtype=dtype)
+        window = torch.zeros(batch, taps - 1, channels, dtype=dtype, device=self.A_log.device)
         return DeltaState(window, window.new_zeros(batch, heads, key_dim, value_dim, dtype=at_least_float32(dtype)))
 
     def forward(self, x: Tensor, placement: Placement | None = None, state: DeltaState | None = None) -> Tensor:

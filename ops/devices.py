@@ -1,4 +1,4 @@
-"""A model's parts may lie on several devices. Each computes where it lies, and its caller brings the input there."""
+"""A model's parts may be on several devices. Each computes on its own, and its caller moves the input there."""
 
 import torch
 from torch import Tensor, nn

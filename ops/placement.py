@@ -1,12 +1,13 @@
 """Where the tokens of one forward pass stand: their positions, who sees whom, and which of them are padding."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .attention import causal_mask
-from .watching import is_watched
+from .attention import causal_mask, needs_its_mask
+from .watching import hook_ids
 
 QUERIES_AT_ONCE = 512
 
@@ -16,11 +17,17 @@ class Placement:
     """The one value that a backbone hands to all its layers. Each layer derives its own mask from it."""
 
     positions: Tensor  # [B, T]: what RoPE and windows go by
-    slots: Tensor  # [B or 1, T]: where the tokens lie among the keys
+    slots: Tensor  # [B or 1, T]: where the tokens are among the keys
     key_positions: Tensor  # [B, S]
     real: Tensor | None = None  # [B, T]: False on padding. None means that there is none.
-    real_keys: Tensor | None = None  # [B, S], where padding lies among the keys
+    real_keys: Tensor | None = None  # [B, S], where there is padding among the keys
     sees: Tensor | None = None  # [B or 1, T, S], where the caller says outright who sees whom
+    from_start: bool = False  # whether every row's slots and positions are known to be 0, 1, 2 …
+
+    def is_causal(self, window: int | None = None) -> bool:
+        """Whether `mask` would only show token i the keys 0 to i. No tensor is read, so no GPU is waited for."""
+        fits_the_window = window is None or self.positions.shape[1] <= window
+        return self.from_start and self.sees is None and self.real_keys is None and fits_the_window
 
     def mask(self, window: int | None = None) -> Tensor:
         """[B or 1, T, S], True where a key is visible. With a `window`, only that many of the latest positions are."""
@@ -36,7 +43,8 @@ class Placement:
     def to(self, device: torch.device) -> "Placement":
         if device == self.positions.device:
             return self
-        return Placement(**{name: held.to(device) for name, held in vars(self).items() if held is not None})
+        held: dict[str, Any] = {name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **held)
 
     def part(self, queries: slice, keys: slice) -> "Placement":
         """The placement of some of the tokens among some of the keys."""
@@ -48,18 +56,22 @@ class Placement:
             real=None if self.real is None else self.real[:, queries],
             real_keys=None if self.real_keys is None else self.real_keys[:, keys],
             sees=None if self.sees is None else self.sees[:, queries, keys],
+            from_start=False,
         )
 
 
 def attend_placed(
     attend: nn.Module, q: Tensor, k: Tensor, v: Tensor, placement: Placement, window: int | None = None
 ) -> Tensor:
-    """`attend(q, k, v, mask)`. A long causal pass goes in parts, since its whole mask grows with the length squared.
+    """`attend(q, k, v, mask)`, or with `is_causal` where that says the same.
 
+    A long pass that needs a mask goes in parts, since the whole mask grows with the length squared.
     A hook on `attend` or its probabilities expects one call for the pass, and so gets the whole.
     """
     count = q.shape[1]
-    if count <= QUERIES_AT_ONCE or placement.sees is not None or is_watched(attend.modules()):
+    if placement.is_causal(window) and not needs_its_mask(attend):
+        return attend(q, k[:, :count], v[:, :count], is_causal=True)  # A static cache also shows its empty slots.
+    if count <= QUERIES_AT_ONCE or placement.sees is not None or hook_ids(attend.modules()):
         return attend(q, k, v, placement.mask(window))
     cached = k.shape[1] - count
     parts = []

@@ -1,4 +1,4 @@
-"""Rotary position embedding: pairs of channels turn by an angle that grows with the position."""
+"""Rotary position embedding: pairs of channels are rotated by an angle that grows with the position."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Pairing = Literal["half", "adjacent"]
 
 @dataclass(frozen=True)
 class Yarn:
-    """Pairs that turn over `beta_fast` times in the original context keep their frequency, those
+    """Pairs that rotate over `beta_fast` times in the original context keep their frequency, those
     under `beta_slow` are slowed by `factor`, and those between are blended."""
 
     factor: float
@@ -81,8 +81,8 @@ class LongRope:
 class RopeConfig:
     base: float = 10_000.0
     scale: float = 1.0  # multiplies every frequency
-    pairing: Pairing = "half"  # channel i turns with i + width/2, or 2i with 2i + 1
-    width: int | None = None  # channels that turn; None is the whole head
+    pairing: Pairing = "half"  # channel i is paired with i + width/2, or 2i with 2i + 1
+    width: int | None = None  # channels that are rotated; None is the whole head
     factors: tuple[float, ...] | None = None  # one divisor per frequency
     llama3: Llama3Scaling | None = None
     yarn: Yarn | None = None
@@ -93,11 +93,6 @@ class RopeConfig:
         require(self.base > 1, f"the RoPE base must be above 1, not {self.base}")
         if self.factors is not None:  # A list would make the config unhashable.
             object.__setattr__(self, "factors", tuple(self.factors))
-
-    def __repr__(self) -> str:
-        """`longrope` shows only where it is set, so that a default config in a signature reads as released."""
-        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name != "longrope" or value]
-        return f"RopeConfig({', '.join(shown)})"
 
     @property
     def magnitude(self) -> float:
@@ -139,7 +134,7 @@ class Rope(nn.Module):
     def __init__(self, config: RopeConfig, head_dim: int) -> None:
         super().__init__()
         width = config.width or head_dim
-        require(width % 2 == 0 and 0 < width <= head_dim, f"RoPE cannot turn {width} of {head_dim} channels")
+        require(width % 2 == 0 and 0 < width <= head_dim, f"RoPE cannot rotate {width} of {head_dim} channels")
         for factors in (config.factors, config.longrope and config.longrope.factors):
             require(not factors or len(factors) == width // 2, f"RoPE needs {width // 2} factors")
         self.config = config
@@ -158,7 +153,7 @@ class Rope(nn.Module):
 
 
 class Rotate(nn.Module):
-    """Turns x [B, T, heads, Dh], for any number of heads. Channels past the rotated width pass through."""
+    """Rotates x [B, T, heads, Dh], for any number of heads. Channels past the rotated width pass through."""
 
     def __init__(self, pairing: Pairing = "half") -> None:
         super().__init__()

@@ -50,11 +50,9 @@ class KeysValues(LayerState):
     def extend(self, k: Tensor, v: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
         """Stores k, v [B, T, K, Dh]. Gives all keys and values so far, [B, S, K, Dh]."""
         self.begin(placement)
-        return self.write(k, v, placement.slots, placement.key_positions.shape[1])
-
-    def write(self, k: Tensor, v: Tensor, slots: Tensor, span: int) -> tuple[Tensor, Tensor]:
-        self.keys[self.rows, slots] = k.to(self.keys.dtype)
-        self.values[self.rows, slots] = v.to(self.values.dtype)
+        self.keys[self.rows, placement.slots] = k.to(self.keys.dtype)
+        self.values[self.rows, placement.slots] = v.to(self.values.dtype)
+        span = placement.key_positions.shape[1]
         return self.keys[:, :span], self.values[:, :span]
 
     def grow(self, capacity: int) -> None:
@@ -74,5 +72,5 @@ class Mixer(nn.Module):
     obeys_masks: ClassVar[bool] = False  # True where a mask [B, T, S] alone decides which tokens reach which
 
     def new_state(self, batch: int, capacity: int, dtype: torch.dtype) -> LayerState:
-        """The state before the first token, on this module's device. `dtype` is that of the stream."""
+        """The state before the first token, on this module's device. `dtype` is that of the residual stream."""
         raise NotImplementedError

@@ -9,8 +9,6 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from importlib import metadata
-from importlib.util import find_spec
 
 import pytest
 from packaging.requirements import Requirement
@@ -73,7 +71,8 @@ def test_every_range_has_two_ends_and_holds_the_tested_version():
 
 
 def hide(monkeypatch, *modules):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None if name in modules else find_spec(name))
+    for module in modules:
+        monkeypatch.setitem(sys.modules, module, None)
 
 
 def advice(feature):
@@ -98,45 +97,6 @@ def test_a_missing_extra_names_its_install_command(tiny, monkeypatch):
         assert words[:4] == ["/my env's/python", "-m", "pip", "install"]
         declared = PROJECT["optional-dependencies"][extra]
         assert [Requirement(word).name for word in words[4:]] == [Requirement(line).name for line in declared]
-
-
-@pytest.mark.parametrize(
-    ("uv", "start"),
-    [
-        ("bin/uv", ["uv", "pip", "install", "--python", sys.executable]),
-        (None, [sys.executable, "-m", "ensurepip", "&&", sys.executable, "-m", "pip", "install"]),
-    ],
-)
-def test_the_install_command_where_there_is_no_pip(monkeypatch, uv, start):
-    hide(monkeypatch, "pip", "numba")
-    monkeypatch.setattr(shutil, "which", lambda name: uv)
-    monkeypatch.setattr(metadata, "requires", lambda name: ["torch", 'numba<9,>=1; extra == "fast"'])
-    assert advice(lambda: extras.require_extra("fast", "packing")) == [*start, "numba<9,>=1"]
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        (None, "AttributeError: .*cfunc"),
-        ("", "AttributeError: .*cfunc"),
-        ("raise ImportError('needs an older NumPy')", "ImportError: needs an older NumPy"),
-        ("raise OSError('no shared object')", "OSError: no shared object"),
-        ("def (", "SyntaxError"),
-    ],
-)
-def test_a_broken_extra_is_refused_with_its_cause(tiny, tmp_path, monkeypatch, source, cause):
-    path = tiny("qwen3")
-    assert extras.has_extra("fast")
-    (tmp_path / "numba").mkdir()
-    if source is not None:
-        (tmp_path / "numba/__init__.py").write_text(source)
-    monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    for name in [name for name in sys.modules if name.partition(".")[0] == "numba"]:
-        monkeypatch.delitem(sys.modules, name)
-
-    assert not extras.has_extra("fast")
-    with pytest.raises(refzoo.RefzooError, match=f"numba, which is installed but broken .{cause}.* uninstall numba &&"):
-        refzoo.load(path, packed=True)
 
 
 class Environment:

@@ -1,53 +1,76 @@
-"""The manual's examples and the notebooks run as they are written."""
+"""The manual's examples and the notebooks run as they are written, and its links and names are true."""
 
-import os
+import pkgutil
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-import refzoo
 from helpers import ROOT, SMOL
+from manual import PAGES, PATH, blocks_of, run_blocks
+from refzoo.cli import app
 
-BIN = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-STAND_INS = {
-    "Qwen/Qwen3-0.6B": "qwen3",
-    "Qwen/Qwen3-Embedding-0.6B": "embedder",
-    "vllm-sr/Decision-2.0-Kai-0.6B-GGUF:Q8_0": "decision2",
-    "CohereLabs/cohere-transcribe-03-2026": "cohere_asr",
-}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = ROOT / "docs/reference.md"
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.mark.oracle
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_a_page(page, tiny, tmp_path, monkeypatch):
-    for folder in ("tests", "benchmarks", "examples"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {}
-    for link in re.findall(r"\]\((?!#)([^)#]+)", text):
-        assert (page.parent / link).exists()
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
-        if language == "python":
-            for real, architecture in STAND_INS.items():
-                code = code.replace(real, str(tiny(architecture)))
-            exec(code, names)
-        elif not code.startswith("make"):
-            subprocess.run(["sh", "-ec", code], env=os.environ | BIN, check=True)
+    blocks = blocks_of(page)
+    assert blocks
+    run_blocks(blocks, tiny, tmp_path, monkeypatch)
 
 
-def test_the_reference_names_all_that_is_public():
-    text = (ROOT / "docs/reference.md").read_text()
-    for package in (refzoo, refzoo.ops, refzoo.models):
-        for name in package.__all__:
-            assert getattr(package, name)
-            assert re.search(rf"\b{name.removesuffix('Config')}", text), name
+@each_page
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def names_in(text):
+    """The whole name at the start of each code span, with or without `refzoo.` before it."""
+    spans = re.findall(r"`([^`\n]+)`", text)
+    return {re.split(r"[ (]", span.removeprefix("refzoo."))[0] for span in spans}
+
+
+def unknown_names(text):
+    """The dotted names under `refzoo` that do not exist."""
+    unknown = set()
+    for name in set(re.findall(r"(?<![\w./])refzoo(?:\.\w+)+", text)) - {"refzoo.json", "refzoo.h"}:
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError):
+            unknown.add(name)
+    return unknown
+
+
+@pytest.mark.parametrize("package", ["refzoo", "refzoo.ops", "refzoo.models", "refzoo.plots"])
+def test_the_reference_has_every_public_name(package):
+    public = pkgutil.resolve_name(package).__all__
+    assert set(public) - names_in(REFERENCE.read_text()) == set()
+    assert unknown_names(" ".join(f"{package}.{name}" for name in public)) == set()
+
+
+def test_the_reference_has_every_command():
+    commands = {command.callback.__name__ for command in app.registered_commands}
+    assert commands == set(re.findall(r"`([a-z]+) [A-Z]", REFERENCE.read_text())) - {"refzoo"}
+
+
+@each_page
+def test_every_name_in_the_manual_exists(page):
+    assert unknown_names(page.read_text()) == set()
+
+
+def test_a_part_of_a_name_is_not_that_name():
+    assert names_in("load `load_config(source)` and `refzoo.tiny_model`") == {"load_config", "tiny_model"}
+    assert unknown_names("`refzoo.loa`, refzoo.load. `refzoo.ops.Rop`") == {"refzoo.loa", "refzoo.ops.Rop"}
 
 
 @pytest.mark.oracle
@@ -61,7 +84,7 @@ def test_a_notebook(path, tiny, tmp_path, monkeypatch):
     for folder in ("tests", "benchmarks"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     (tmp_path / "notebooks").mkdir()
-    monkeypatch.setenv("PATH", BIN["PATH"])
+    monkeypatch.setenv("PATH", PATH)
     notebook = nbformat.read(path, 4)
     committed = pictures(notebook)
     if "fine-tune" in path.name:  # On its own model it trains for half an hour.

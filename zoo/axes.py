@@ -11,11 +11,11 @@ from refzoo.ops import Attention, GatedDeltaNet
 
 
 class Axes(NamedTuple):
-    """They count the batch axis."""
+    """Axis 0 is the batch."""
 
     tokens: tuple[int, ...] = ()
-    heads: int | None = None  # Without it, an output of four axes has them on the third.
-    is_state: bool = False  # It is left after the last token, so padding would reach it.
+    heads: int | None = None  # If it is None, a 4-D output has its heads on axis 2.
+    is_state: bool = False  # A recurrent state is the one after the last token, so padding would change it.
 
 
 def axes_of(root: nn.Module) -> dict[nn.Module, Axes]:
@@ -29,19 +29,15 @@ def axes_of(root: nn.Module) -> dict[nn.Module, Axes]:
         if isinstance(part, GatedDeltaNet):
             axes[part.state] = Axes(heads=1, is_state=True)
             axes[part.decay] = axes[part.beta] = Axes(tokens=(1,), heads=2)
-    for stack in stacks:
-        if isinstance(stack, CohereDecoder):
-            axes |= dict.fromkeys(_audio_readers(stack), Axes())
+    # In a speech decoder, the rows of these layers are the encoder's states.
+    audio_readers: list[nn.Module] = []
+    for part in root.modules():
+        if isinstance(part, DecoderBlock):
+            audio_readers += [part.encoder_attn.k_proj, part.encoder_attn.v_proj]
+        if isinstance(part, CohereDecoder) and part.config.encoder:
+            audio_readers.append(part.proj)
+    axes |= {part: Axes() for layer in audio_readers for part in layer.modules()}
     return axes | dict.fromkeys(language_heads(root), Axes(tokens=(1,)))
-
-
-def _audio_readers(decoder: CohereDecoder) -> list[nn.Module]:
-    """The layers of a speech decoder whose rows are the encoder's states."""
-    attentions = [block.encoder_attn for block in decoder.modules() if isinstance(block, DecoderBlock)]
-    layers: list[nn.Module] = [layer for attention in attentions for layer in (attention.k_proj, attention.v_proj)]
-    if decoder.config.encoder:
-        layers.append(decoder.proj)
-    return [part for layer in layers for part in layer.modules()]
 
 
 def language_heads(root: nn.Module) -> list[nn.Module]:

@@ -1,8 +1,10 @@
 """The one generation loop. All it knows of a model is a step from tokens to next-token logits."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import random
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +13,11 @@ from refzoo.ops.errors import RefzooError, require
 from refzoo.ops.norms import at_least_float32
 
 from .arguments import require_count, require_number
+from .steps import CachedStep
 
 Step = Callable[[Tensor], Tensor]
+Chooser = Callable[[Tensor], Tensor]  # from logits [B, V] to tokens [B]
 NOT_FINITE = -1  # This stands for the token of a row whose logits are NaN or infinite.
-
-
-@runtime_checkable
-class RunsAhead(Protocol):
-    """A step that wants several calls before the host reads any token, as one on a GPU does."""
-
-    steps_ahead: int
 
 
 @dataclass
@@ -32,23 +29,11 @@ class Decoded:
     logprobs: list[float] = field(default_factory=list)  # These two are filled only where they are asked for.
     best: list[dict[int, float]] = field(default_factory=list)  # the likeliest tokens' log-probabilities, by id
 
-
-class _Scores(NamedTuple):
-    """One step's log-probabilities: those of the chosen tokens [B], and the best ones [B, k] with their ids."""
-
-    chosen: Tensor
-    best: Tensor
-    best_ids: Tensor
-
-    @classmethod
-    def of(cls, logits: Tensor, tokens: Tensor, count: int) -> "_Scores":
-        log_p = logits.to(at_least_float32(logits.dtype)).log_softmax(-1)
-        best, best_ids = log_p.topk(min(count, log_p.shape[-1]))
-        return cls(log_p.gather(1, tokens[:, None])[:, 0], best, best_ids)
-
-    def add_to(self, row: Decoded, index: int) -> None:
-        row.logprobs.append(float(self.chosen[index]))
-        row.best.append(dict(zip(self.best_ids[index].tolist(), self.best[index].tolist(), strict=True)))
+    def add_scores(self, log_p: Tensor, count: int) -> None:
+        """For the latest token, from its step's log-probabilities [V]."""
+        best, best_ids = log_p.topk(min(count, len(log_p)))
+        self.logprobs.append(float(log_p[self.token_ids[-1]]))
+        self.best.append(dict(zip(best_ids.tolist(), best.tolist(), strict=True)))
 
 
 class NonFiniteLogits(RefzooError):
@@ -58,9 +43,26 @@ class NonFiniteLogits(RefzooError):
         self.token_ids = token_ids
 
 
+class Repeat(NamedTuple):
+    prompt: list[int]
+    number: int  # how often the same prompt occurs before it
+
+
+def numbered_repeats(prompts: Iterable[list[int]]) -> list[Repeat]:
+    seen: Counter[tuple[int, ...]] = Counter()
+    repeats = []
+    for prompt in prompts:
+        repeats.append(Repeat(prompt, seen[tuple(prompt)]))
+        seen[tuple(prompt)] += 1
+    return repeats
+
+
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k, then top-p. Every row draws from `seed` afresh, so a batch changes no result."""
+    """Temperature, then top-k, then top-p.
+
+    With a seed, a row's draws depend only on that seed, on its prompt, and on which repeat of the prompt it is.
+    """
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -90,20 +92,20 @@ class Sampling:
             scores = scores.masked_fill(needless.scatter(-1, order, needless), -torch.inf)
         return scores.softmax(-1)
 
-    def chooser(self, rows: int, seed_offsets: Sequence[int] | None = None) -> Callable[[Tensor], Tensor]:
-        """A function from logits [rows, V] to a drawn token for each row. The offsets set rows' seeds apart."""
-        generators = [self._generator(offset) for offset in seed_offsets or [0] * rows]
+    def chooser(self, rows: Sequence[Repeat]) -> Chooser:
+        # Python hashes a text to seed a generator, so seeds that are near each other share no draws.
+        generators = [random.Random(f"{self.seed} {row.number} {row.prompt}") for row in rows]
 
         def choose(logits: Tensor) -> Tensor:
-            draws = torch.stack([torch.rand(1, generator=generator, dtype=torch.float64) for generator in generators])
+            if self.seed is None:
+                draws = torch.rand(len(rows), 1, dtype=torch.float64)
+            else:
+                draws = torch.tensor([[generator.random()] for generator in generators], dtype=torch.float64)
             cumulative = self.probabilities(logits).cumsum(-1)
             targets = (1 - draws.to(logits.device, non_blocking=True)) * cumulative[:, -1:]
             return (cumulative < targets).sum(-1)
 
         return choose
-
-    def _generator(self, offset: int) -> torch.Generator | None:
-        return None if self.seed is None else torch.Generator().manual_seed((self.seed + offset) % 2**64)
 
 
 @torch.inference_mode()
@@ -113,30 +115,25 @@ def token_stream(
     rows: list[Decoded],
     limits: Sequence[int],
     end_ids: Collection[int] = (),
-    sampling: Sampling | None = None,
+    choose: Chooser | None = None,
     top_logprobs: int | None = None,
-    seed_offsets: Sequence[int] | None = None,
 ) -> Iterator[int]:
     """Adds to `rows`, and yields a row's index after each new token. The caller can end it by setting its reason."""
-    choose = None
-    if sampling:  # A user's subclass may have a `chooser` that takes no offsets.
-        has_offsets = seed_offsets and any(seed_offsets)
-        choose = sampling.chooser(len(rows), seed_offsets) if has_offsets else sampling.chooser(len(rows))
-    steps_ahead = step.steps_ahead if isinstance(step, RunsAhead) else 1
     for row, limit in zip(rows, limits, strict=True):
         row.stop_reason = "" if limit else "max_new_tokens"
     ids = prompt
     while not all(row.stop_reason for row in rows):
         columns = []
-        scores = []
-        for _ in range(min(steps_ahead, _steps_left(rows, limits))):
+        log_p = []
+        left = [limit - len(row.token_ids) for row, limit in zip(rows, limits, strict=True) if not row.stop_reason]
+        for _ in range(step.steps_ahead(max(left)) if isinstance(step, CachedStep) else 1):
             logits = step(ids)
             require(logits.ndim == 2, f"a step must give logits [batch, vocabulary], not {list(logits.shape)}")
             best_scores, best_tokens = logits.max(-1)
             tokens = choose(logits) if choose else best_tokens
             columns.append(torch.where(best_scores.isfinite(), tokens, NOT_FINITE))
             if top_logprobs is not None:
-                scores.append(_Scores.of(logits, tokens, top_logprobs))
+                log_p.append(logits.to(at_least_float32(logits.dtype)).log_softmax(-1))
             ids = tokens[:, None]
         for ahead, column in enumerate(torch.stack(columns).tolist()):
             for index, (row, token) in enumerate(zip(rows, column, strict=True)):
@@ -145,18 +142,13 @@ def token_stream(
                 if token == NOT_FINITE:
                     raise NonFiniteLogits(index, row.token_ids)
                 row.token_ids.append(token)
-                if scores:
-                    scores[ahead].add_to(row, index)
+                if top_logprobs is not None:
+                    row.add_scores(log_p[ahead][index], top_logprobs)
                 if token in end_ids:
                     row.stop_reason = "end_token"
                 elif len(row.token_ids) == limits[index]:
                     row.stop_reason = "max_new_tokens"
                 yield index
-
-
-def _steps_left(rows: Sequence[Decoded], limits: Sequence[int]) -> int:
-    """The most tokens that a running row may still take."""
-    return max(limit - len(row.token_ids) for row, limit in zip(rows, limits, strict=True) if not row.stop_reason)
 
 
 def generate_tokens(
@@ -170,6 +162,10 @@ def generate_tokens(
     limit = require_count("max_new_tokens", max_new_tokens, least=0)
     require(isinstance(prompt, Tensor) and prompt.ndim == 2, "the prompt must be a tensor of ids, [batch, tokens]")
     rows = [Decoded() for _ in prompt]
-    for _ in token_stream(step, prompt, rows, [limit] * len(rows), end_ids, sampling):
+    prompts = prompt.tolist()
+    if isinstance(step, CachedStep) and step.lengths:  # The padding must not change a row's draws.
+        prompts = [ids[:length] for ids, length in zip(prompts, step.lengths, strict=True)]
+    choose = sampling.chooser(numbered_repeats(prompts)) if sampling else None
+    for _ in token_stream(step, prompt, rows, [limit] * len(rows), end_ids, choose):
         pass
     return rows

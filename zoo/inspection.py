@@ -4,47 +4,25 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from refzoo.loaders.checkpoint import Checkpoint
+from refzoo.loaders.adapters import peft_folder
 from refzoo.loaders.containers.folders import Folder
 from refzoo.loaders.containers.sources import Gguf, Source, resolve_source
-from refzoo.loaders.containers.stored import Stored
-from refzoo.loaders.dialects import peft_folder
 from refzoo.loaders.dtypes import dtype_name
 from refzoo.loaders.opening import read_checkpoint, read_tokenizer
 from refzoo.loaders.registry import architecture_of
-from refzoo.loaders.weights import Plan, plan
+from refzoo.loaders.weights import plan
 from refzoo.models import DecoderConfig, ModelConfig
 from refzoo.ops import RopeConfig
 from refzoo.ops.errors import RefzooError
 
-from .summary import BaseFacts, JsonObject, Summary, TensorFacts, TokenizerFacts
+from .display.summary import JsonObject, Summary, TensorFacts
 
 LISTED = 16  # A long list, such as the vocabulary, is cut to this many items.
 DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class Description(NamedTuple):
-    """What a checkpoint's keys say of the model."""
-
-    architecture: str
-    task: str | None
-    name: object
-    config: JsonObject
-    rope: JsonObject | None
-
-
-class Trial(NamedTuple):
-    """How far a load gets without reading any weight."""
-
-    checkpoint: Checkpoint | None = None
-    skipped: Mapping[str, int] = {}
-    planned: Plan | None = None
-    refusal: str | None = None
 
 
 def inspect(
@@ -61,9 +39,28 @@ def inspect(
     """
     container, _, commit = resolve_source(source, headers_only=True, revision=revision)
     keys = _keys(container)
-    stored = _stored(container)
-    checkpoint, skipped, planned, refusal = _try_loading(container, base)
-    described = _describe_known(checkpoint) if checkpoint else _describe_unknown(container, keys)
+    has_weights = isinstance(container, Gguf) or container.weights_file or container.glob("*.safetensors")
+    stored = list(container.tensors().values()) if has_weights else []
+    checkpoint = planned = refusal = None
+    skipped: Mapping[str, int] = {}
+    try:
+        checkpoint = read_checkpoint(container, base, headers_only=True)
+        weights = checkpoint.weights()  # On the hub this fetches headers, so the plan does not ask again.
+        skipped = weights.skipped
+        planned = plan(replace(checkpoint, weights=lambda: weights), compare_copies=False)
+    except RefzooError as error:
+        refusal = str(error)
+
+    if checkpoint:
+        architecture = checkpoint.config.model_type
+        name = checkpoint.metadata.get("name")
+        config, rope = _fields_and_rope(checkpoint.config)
+    else:  # A model that refzoo cannot read is described in the file's own words.
+        architecture = container.architecture if isinstance(container, Gguf) else str(keys.get("model_type", ""))
+        name = keys.get("general.name")
+        settings = container.settings(f"{architecture}.").values if isinstance(container, Gguf) else keys
+        rope = {key: value for key, value in settings.items() if key.startswith("rope")}
+        config = {key: value for key, value in settings.items() if key not in rope}
     tokenizer = _tokenizer(container)
     if checkpoint and checkpoint.adapter and checkpoint.base:
         stored = list(dict.fromkeys([*stored, *checkpoint.adapter.tensors]))  # A package has these in a subfolder.
@@ -79,26 +76,26 @@ def inspect(
     memory = {dtype_name(dtype): parameters * dtype.itemsize for dtype in DENSE_DTYPES}
     memory["packed"] = by_type.total()
     if checkpoint and planned and (checkpoint.base or skipped):  # What is loaded is then not what the file holds.
-        memory["packed"] = _loaded_bytes(planned)
+        memory["packed"] = sum(tensor.nbytes for tensor in set(planned.stored.values()))
+        memory["packed"] += sum(update.nbytes for update in planned.updates.values())
     summary = Summary(
         source=str(container.path if isinstance(container, Gguf) else container.root),
         revision=commit,
-        name=str(described.name) if described.name else None,
+        name=str(name) if name else None,
         container="GGUF" if isinstance(container, Gguf) else "safetensors",
-        architecture=described.architecture,
-        task=described.task,
+        architecture=architecture,
+        task=architecture_of(checkpoint.config).task if checkpoint else None,
         refusal=refusal,
         parameters=parameters,
         tensor_count=len(stored),
         bytes_by_type=dict(by_type.most_common()),
         memory=memory,
-        rope=_plain(described.rope),
+        rope=_plain(rope or None),
         tokenizer=_plain(tokenizer),
-        config=_plain(described.config),
+        config=_plain(config),
     )
-    origin = checkpoint.base.origin if checkpoint and checkpoint.base else None
-    if origin:
-        summary["base"] = BaseFacts(source=origin.source, revision=origin.revision)
+    if checkpoint and checkpoint.base and (origin := checkpoint.base.origin):
+        summary["base"] = {"source": origin.source, "revision": origin.revision}
     if skipped:
         summary["skipped"] = dict(skipped)
     if metadata:
@@ -109,31 +106,6 @@ def inspect(
             for tensor in stored
         ]
     return summary
-
-
-def _try_loading(container: Gguf | Folder, base: Source | None) -> Trial:
-    trial = Trial()
-    try:
-        checkpoint = read_checkpoint(container, base, headers_only=True)
-        trial = Trial(checkpoint)
-        weights = checkpoint.weights()  # On the hub this fetches headers, so the plan does not ask again.
-        trial = Trial(checkpoint, weights.skipped)
-        planned = plan(replace(checkpoint, weights=lambda: weights), compare_copies=False)
-    except RefzooError as error:
-        return trial._replace(refusal=str(error))
-    return trial._replace(planned=planned)
-
-
-def _loaded_bytes(planned: Plan) -> int:
-    """The weights as they are stored, and an adapter's factors beside them."""
-    weights = sum(tensor.nbytes for tensor in set(planned.stored.values()))
-    return weights + sum(update.nbytes for update in planned.updates.values())
-
-
-def _describe_known(checkpoint: Checkpoint) -> Description:
-    config, rope = _fields_and_rope(checkpoint.config)
-    task = architecture_of(checkpoint.config).task
-    return Description(checkpoint.config.model_type, task, checkpoint.metadata.get("name"), config, rope)
 
 
 def _fields_and_rope(config: ModelConfig) -> tuple[JsonObject, JsonObject | None]:
@@ -148,24 +120,6 @@ def _fields_and_rope(config: ModelConfig) -> tuple[JsonObject, JsonObject | None
     return fields, rope
 
 
-def _describe_unknown(container: Gguf | Folder, keys: JsonObject) -> Description:
-    """A model that refzoo cannot read is described in the file's own words."""
-    if isinstance(container, Gguf):
-        architecture = container.architecture
-        settings = container.settings(f"{architecture}.").values
-    else:
-        architecture = str(keys.get("model_type", ""))
-        settings = keys
-    rope = {key: value for key, value in settings.items() if key.startswith("rope")}
-    config = {key: value for key, value in settings.items() if key not in rope}
-    return Description(architecture, None, keys.get("general.name"), config, rope or None)
-
-
-def _stored(container: Gguf | Folder) -> list[Stored]:
-    has_weights = isinstance(container, Gguf) or container.weights_file or container.glob("*.safetensors")
-    return list(container.tensors().values()) if has_weights else []
-
-
 def _keys(container: Gguf | Folder) -> JsonObject:
     if isinstance(container, Gguf):
         return container.metadata
@@ -174,26 +128,26 @@ def _keys(container: Gguf | Folder) -> JsonObject:
         return dict(settings.values)
 
 
-def _tokenizer(container: Gguf | Folder) -> TokenizerFacts | None:
+def _tokenizer(container: Gguf | Folder) -> JsonObject | None:
     if isinstance(container, Gguf):
         keys = container.settings("tokenizer.").values
         tokens = keys.get("ggml.tokens")
         if not isinstance(tokens, list):
             return None
-        return TokenizerFacts(
-            kind=keys.get("ggml.model"),
-            pre=keys.get("ggml.pre"),
-            chat_template="chat_template" in keys,
-            tokens=len(tokens),
-        )
+        return {
+            "kind": keys.get("ggml.model"),
+            "pre": keys.get("ggml.pre"),
+            "chat_template": "chat_template" in keys,
+            "tokens": len(tokens),
+        }
     if "tokenizer.json" not in container:
         return None
     tokenizer = read_tokenizer(container)
-    return TokenizerFacts(
-        kind=type(tokenizer.backend.model).__name__,
-        chat_template=bool(tokenizer.chat_template),
-        tokens=len(tokenizer),
-    )
+    return {
+        "kind": type(tokenizer.backend.model).__name__,
+        "chat_template": bool(tokenizer.chat_template),
+        "tokens": len(tokenizer),
+    }
 
 
 def _plain(value: object) -> object:

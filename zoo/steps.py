@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from refzoo.models import Decodable
 from refzoo.ops import KVCache
 
-from .sites import Prompts, running
+from .watching import Prompts, is_hooked, running
 
-PREFILL_TOKENS = 512  # a row, in one pass
+PREFILL_TOKENS = 512  # A longer prompt is run in pieces of this many tokens.
+GPU_PREFILL_TOKENS = 8192  # in all rows together. Only a first piece needs no mask, and so can use flash attention.
 ROOM = 256  # slots for new tokens before the cache first grows
 
 
@@ -22,7 +23,7 @@ class CachedStep:
     """
 
     def __init__(
-        self, module: Decodable, lengths: Sequence[int] | None = None, piece: int = PREFILL_TOKENS, **bound: object
+        self, module: Decodable, lengths: Sequence[int] | None = None, piece: int | None = None, **bound: object
     ) -> None:
         self.module = module
         self.lengths = lengths
@@ -38,16 +39,21 @@ class CachedStep:
         with running(Prompts(None, [()] * len(ids))):
             return self.extend(ids, self.cache)
 
+    def steps_ahead(self, most: int) -> int:
+        """How many steps the loop takes next, one straight after another, before it reads their tokens."""
+        return 1
+
     def new_cache(self, batch: int, prompt: int) -> KVCache:
         return self.module.new_cache(batch, prompt + ROOM)
 
     def prefill(self, ids: Tensor, cache: KVCache) -> Tensor:
         lengths = self.lengths or [ids.shape[1]] * len(ids)
+        piece = self.piece or self._usual_piece(ids)
         last: dict[int, Tensor] = {}
-        for start in range(0, ids.shape[1], self.piece):
-            part = ids[:, start : start + self.piece]
+        for start in range(0, ids.shape[1], piece):
+            part = ids[:, start : start + piece]
             real = (torch.tensor(lengths, device=ids.device) - start).clamp(0, part.shape[1])
-            ending = [row for row, length in enumerate(lengths) if start < length <= start + self.piece]
+            ending = [row for row, length in enumerate(lengths) if start < length <= start + piece]
             keep = (real[:, None] - 1).clamp(min=0)
             # Padding must not reach a state from which it cannot be dropped again.
             padding = {} if cache.can_rewind else {"lengths": real}
@@ -55,6 +61,12 @@ class CachedStep:
             last |= {row: logits[row, 0] for row in ending}
         cache.rewind(lengths)
         return torch.stack([last[row] for row in range(len(ids))])
+
+    def _usual_piece(self, ids: Tensor) -> int:
+        """A hook sees the same pieces on every device."""
+        if ids.is_cuda and isinstance(self.module, nn.Module) and not is_hooked(self.module):
+            return max(PREFILL_TOKENS, GPU_PREFILL_TOKENS // len(ids))
+        return PREFILL_TOKENS
 
     def extend(self, ids: Tensor, cache: KVCache) -> Tensor:
         if cache.span == cache.capacity:

@@ -9,7 +9,7 @@ from torch import nn
 
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.families import FAMILIES
-from refzoo.loaders.registry import TINY_ALIASES, Task, architecture_of, tiny_configs
+from refzoo.loaders.registry import Task, architecture_of, tiny_configs
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.models import DecoderConfig, HeadConfig, ModelConfig, Reranker
 from refzoo.models.reranker import ANSWERS
@@ -17,15 +17,11 @@ from refzoo.ops.errors import RefzooError, require
 
 from .arguments import require_count
 from .loading import LoadedModel, wrap
-from .speech.tiny_tokenizer import tiny_speech_tokenizer
-from .text.tiny_tokenizer import tiny_embedding_tokenizer, tiny_rerank_tokenizer, tiny_text_tokenizer
+from .tiny_tokenizers import tiny_embedding_tokenizer, tiny_rerank_tokenizer, tiny_speech_tokenizer, tiny_text_tokenizer
 
 TOKENIZERS: dict[Task, Callable[[], Tokenizer]] = {
-    "text": tiny_text_tokenizer,
-    "decision": tiny_text_tokenizer,
     "embedding": tiny_embedding_tokenizer,
     "rerank": tiny_rerank_tokenizer,
-    "classification": tiny_text_tokenizer,
     "speech": tiny_speech_tokenizer,
 }
 SCALES = ("weight", "running_var")  # PyTorch's names for the vectors of a norm that must stay positive
@@ -61,7 +57,7 @@ def random_model(config: ModelConfig, seed: int) -> LoadedModel:
     with torch.random.fork_rng(devices=[]):
         module = kind.build(config).eval()
     randomise(module, seed)
-    tokenizer = TOKENIZERS[kind.task]()
+    tokenizer = TOKENIZERS.get(kind.task, tiny_text_tokenizer)()
     if isinstance(module, Reranker):  # As in a published one, the head is two rows of the tied embedding.
         rows = module.model.embed_tokens.weight[[tokenizer.token_id(answer) for answer in ANSWERS]]
         module.score.load_state_dict({"weight": rows})
@@ -70,10 +66,8 @@ def random_model(config: ModelConfig, seed: int) -> LoadedModel:
 
 def tiny_config(architecture: str) -> ModelConfig:
     configs = tiny_configs()
-    spelt = str(architecture).lower().replace("-", "_")
-    name = TINY_ALIASES.get(spelt, spelt)
-    require(name in configs, f"the architecture {architecture!r} is not one of {', '.join(configs)}")
-    return configs[name]
+    require(architecture in configs, f"the architecture {architecture!r} is not one of {', '.join(configs)}")
+    return configs[architecture]
 
 
 @torch.no_grad()

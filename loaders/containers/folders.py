@@ -7,22 +7,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, TypeVar
 
-from refzoo.ops.errors import RefzooError, blame, require
+from refzoo.ops.errors import blame, require
 
-from .journal import recover
+from .atomic import require_no_unfinished_save
 from .json_files import MAX_BYTES, parse_json
 from .magic import refuse_failed_download
 from .safetensors_reader import read_safetensors
-from .scratch import PREFIX
 from .settings import Settings
-from .stored import Stored, merge
-from .versions import CHANGED, Version, version_at, version_of
+from .stored import CHANGED, Stored, Version, merge, version_at, version_of
 
 T = TypeVar("T")
 
 
 class Folder:
-    """All that it reads is of one moment: each look into it checks that no file it has read has changed since."""
+    """Each access checks that no file which was read earlier has changed, so two saves are never mixed."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -33,26 +31,20 @@ class Folder:
         return str(self.root)
 
     def __contains__(self, name: str) -> bool:
-        with self._looking():
+        with self._checking_for_changes():
             return os.path.isfile(self.root / name)
 
     def glob(self, pattern: str) -> list[str]:
-        first, _, rest = pattern.partition("/")
-        with self._looking(), blame(self):
-            # A writer's scratch folder is never entered, since it may vanish at any moment.
-            found = [path for path in self.root.glob(first) if not path.name.startswith(PREFIX)]
-            if rest:
-                found = [path for folder in found for path in folder.glob(rest)]
-        return sorted(str(path.relative_to(self.root)) for path in found)
+        with self._checking_for_changes(), blame(self):
+            return sorted(str(path.relative_to(self.root)) for path in self.root.glob(pattern))
 
     @contextmanager
-    def _looking(self) -> Iterator[None]:
-        recover(self.root)
+    def _checking_for_changes(self) -> Iterator[None]:
         try:
             yield
         finally:
             # This comes before any other error, since a file that is being rewritten also looks damaged.
-            recover(self.root)
+            require_no_unfinished_save(self.root)
             for path, version in self._versions.items():
                 require(version_at(path) == version, f"{path}: {CHANGED}")
 
@@ -69,12 +61,14 @@ class Folder:
 
     def _read(self, name: str, read: Callable[[BinaryIO, Path], T]) -> T:
         path = self.path(name)
-        with self._looking(), blame(self.root / name), path.open("rb") as file:
+        with self._checking_for_changes(), blame(self.root / name), path.open("rb") as file:
             self._versions.setdefault(path, version_of(file))
             return read(file, path)
 
     def content(self, name: str) -> bytes:
-        return self._read(name, _read_whole)
+        content = self._read(name, lambda file, _: file.read(MAX_BYTES + 1))
+        require(len(content) <= MAX_BYTES, f"{self.root / name}: the file is over the limit of 64 MiB")
+        return content
 
     def json(self, name: str) -> Any:
         content = self.content(name)
@@ -105,13 +99,5 @@ class Folder:
                 require(files.values, "weight_map lists no tensor")
                 return sorted({files.get(name, str) for name in files.values})
         found = self.glob("*.safetensors") + self.glob("backbone/*.safetensors")
-        if not found:
-            pickles = ", and refzoo never opens pickles such as pytorch_model.bin" if self.glob("*.bin") else ""
-            raise RefzooError(f"{self}: there is no model.safetensors{pickles}; save the weights as safetensors")
+        require(found, f"{self}: there is no model.safetensors, and refzoo opens no pickles such as pytorch_model.bin")
         return found
-
-
-def _read_whole(file: BinaryIO, path: Path) -> bytes:
-    content = file.read(MAX_BYTES + 1)
-    require(len(content) <= MAX_BYTES, "the file is over the limit of 64 MiB")
-    return content

@@ -15,8 +15,7 @@ from refzoo.ops.blocks import block_size
 from refzoo.ops.errors import RefzooError, require
 
 from .magic import container_kind
-from .stored import Stored, check_extents
-from .versions import version_of
+from .stored import Stored, check_extents, version_of
 
 # The code of each type of number, for `struct` and numpy.
 SCALARS = {
@@ -44,7 +43,6 @@ LONG_FACTORS = "rope_factors_long.weight"
 # These are part of the config, which must be readable where no weights are downloaded.
 CONFIG_TENSORS = (ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS)
 PAST_THE_END = "the header runs past its end, so the file is cut short or corrupt; download it again"
-CUT = "the file was cut while it was open; load it again"
 
 
 class ValueType(NamedTuple):
@@ -78,12 +76,12 @@ def read_gguf(file: BinaryIO, path: Path) -> tuple[Metadata, dict[str, Stored]]:
     metadata = Metadata()
     for _ in range(key_count):
         key = cursor.string()
-        require(key not in metadata, f"the key {key[:80]!r} stands twice; the header is corrupt")
+        require(key not in metadata, f"the key {key[:80]!r} appears twice; the header is corrupt")
         metadata[key], metadata.types[key] = cursor.value(cursor.value_kind())
     tensors: dict[str, Stored] = {}
     for _ in range(tensor_count):
         tensor = cursor.tensor(path)
-        require(tensor.name not in tensors, f"the tensor {tensor.name[:80]!r} stands twice")
+        require(tensor.name not in tensors, f"the tensor {tensor.name[:80]!r} appears twice")
         tensors[tensor.name] = tensor
 
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
@@ -111,9 +109,7 @@ class _Cursor:
     def take(self, count: int) -> bytes:
         self.left -= count
         require(self.left >= 0, PAST_THE_END)
-        taken = self.file.read(count)
-        require(len(taken) == count, CUT)
-        return taken
+        return self.file.read(count)
 
     def unsigned(self, nbytes: int) -> int:
         return int.from_bytes(self.take(nbytes), "little")
@@ -134,14 +130,12 @@ class _Cursor:
         read = self.file.read
         texts = []
         left = self.left
-        end = self.file.tell() + left
         for _ in range(count):
             length = int.from_bytes(read(8), "little")
             left -= 8 + length
             if left < 0:
                 raise RefzooError(PAST_THE_END)
             texts.append(read(length).decode(errors="replace"))
-        require(self.file.tell() + left == end, CUT)
         self.left = left
         return texts
 

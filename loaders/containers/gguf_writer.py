@@ -11,14 +11,17 @@ import torch
 from gguf import GGUFValueType as Type
 from torch import Tensor
 
+from refzoo.loaders.plain_numbers import is_array, plain
+from refzoo.loaders.progress import progress
 from refzoo.ops.blocks import PLAIN_TYPES, block_size
 from refzoo.ops.errors import require
+from refzoo.ops.grids import quantize_q6_k
 
-from ..progress import progress
 from .gguf_reader import SCALARS, ValueType
 
 BLOCK_KINDS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")  # those that `gguf` can quantise
 LARGEST_BLOCK_VALUE = 8 * 65504  # A block's scale is a float16, and Q4_0's codes reach 8.
+BLOCKS_AT_ONCE = 1024  # This many Q6_K blocks fit the CPU's cache.
 _SCALARS = {bool: Type.BOOL, int: Type.UINT32, float: Type.FLOAT32, str: Type.STRING}
 _ITEM_TYPES = {np.dtype("<" + code): kind for kind, code in SCALARS.items()}
 
@@ -32,7 +35,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     kind: str
     values: Callable[[], Tensor]
-    is_encoded: bool = False  # `values` gives the very bytes to store.
+    is_encoded: bool = False  # `values` gives the exact bytes to store.
 
 
 def plain_entry(values: Tensor, kind: str = "F32") -> Entry:
@@ -42,7 +45,7 @@ def plain_entry(values: Tensor, kind: str = "F32") -> Entry:
 def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, Entry]) -> None:
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
-        _add_key(writer, key, value)
+        _add_key(writer, key, value if is_array(value) else plain(value))
     for name, (shape, kind, *_) in tensors.items():
         values, size = block_size(kind)
         nbytes = prod(shape) // values * size
@@ -75,9 +78,7 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
 
 
 def _as_lists(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return [_as_lists(item) for item in value] if isinstance(value, list) else value
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else plain(value)
 
 
 def _has_empty_list(value: object) -> bool:
@@ -98,4 +99,6 @@ def _encode(name: str, values: Tensor, kind: str) -> np.ndarray:
         return cast(name, values, PLAIN_TYPES[kind]).flatten().view(torch.uint8).numpy()
     rows = cast(name, values, torch.float32)
     require(rows.abs().max() < LARGEST_BLOCK_VALUE, f"{name} has values that are not finite, or too large for {kind}")
+    if kind == "Q6_K":
+        return torch.cat([quantize_q6_k(blocks) for blocks in rows.view(-1, 256).split(BLOCKS_AT_ONCE)]).numpy()
     return gguf.quantize(rows.numpy(), gguf.GGMLQuantizationType[kind])

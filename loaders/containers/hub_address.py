@@ -1,22 +1,18 @@
 """The ways to write a place on the hub: an id, an id with a tag or a file, and a pasted URL."""
 
 import re
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from refzoo.ops.errors import require
+from refzoo.ops.errors import RefzooError, require
 
 HOST = re.compile(r"(https?:/+)?(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
 REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<path>.*))?")
-# The revision of a pull request or of a conversion has slashes in it.
-PAGE = re.compile(r"(tree|blob|resolve|raw|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+)(/(?P<path>.*))?")
-REVISION = re.compile(r"[^\s/.][^\s/]*(/[^\s/.][^\s/]*)*")
+PAGE = re.compile(r"[^/]+/[^/]+/(tree|blob|resolve|raw)/")
 WEIGHT_FILES = (".gguf", ".safetensors")
-MODEL_FILES = (*WEIGHT_FILES, ".json")
 
 
-@dataclass(frozen=True)
-class HubAddress:
+class HubAddress(NamedTuple):
     repo: str
     path: str = ""  # a file or a folder in the repository
     tag: str = ""  # what followed a colon, such as Q8_0
@@ -24,21 +20,7 @@ class HubAddress:
 
     @property
     def names_a_file(self) -> bool:
-        return self.path.lower().endswith(MODEL_FILES)
-
-    def at(self, revision: str | None) -> "HubAddress":
-        """This place at `revision`, which must not contradict the one in a URL."""
-        if revision is None:
-            revision = self.revision
-        if revision is None:
-            return self
-        is_name = isinstance(revision, str) and REVISION.fullmatch(revision)
-        require(is_name, f"revision must be a commit, a branch or a tag, not {revision!r}")
-        require(
-            self.revision in (None, revision),
-            f"the URL is of the revision {self.revision}, but revision is {revision}; give one of them",
-        )
-        return replace(self, revision=revision)
+        return self.path.lower().endswith((*WEIGHT_FILES, ".json"))
 
 
 def parse_address(text: str) -> HubAddress | None:
@@ -59,19 +41,18 @@ def split_tag(text: str) -> tuple[str, str]:
     return (place, tag) if colon else (text, "")
 
 
-def _parse_url(after_host: str) -> HubAddress | None:
+def _parse_url(after_host: str) -> HubAddress:
+    from huggingface_hub import errors, parse_hf_uri
+
     url = urlsplit(f"/{after_host.lstrip('/')}")
     place, tag = split_tag(url.path.strip("/").replace("%3A", ":"))
-    found = REPO.fullmatch(place)
-    if not found:
-        return None
-    repo = found["repo"].removesuffix(".git")
-    require(not repo.startswith(("datasets/", "spaces/", "collections/")), "this page of the hub is not a model's")
+    place = place.removesuffix(".git")
+    try:
+        # A file or a subfolder may also follow the repository directly, as it does in `model.source`.
+        uri = parse_hf_uri(f"https://hf.co/{place}" if PAGE.match(place) else f"hf://{unquote(place)}")
+    except errors.HfUriError as error:
+        raise RefzooError(f"this is not a link to a model on the hub ({error})") from None
+    require(uri.type == "model", "this page of the hub is not a model's")
     # A model's page gets this query while it shows the contents of one file.
     shown_file = parse_qs(url.query).get("show_file_info", [""])[0]
-    path = found["path"] or ""
-    page = PAGE.fullmatch(path)
-    if page:
-        # The escapes are undone last, since a branch may have an escaped slash in its name.
-        return HubAddress(repo, shown_file or unquote(page["path"] or ""), tag, unquote(page["revision"]))
-    return HubAddress(repo, shown_file or unquote(path), tag)
+    return HubAddress(uri.id, shown_file or uri.path_in_repo, tag, uri.revision)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from refzoo.loaders.plain_numbers import json_default
 from refzoo.ops.errors import RefzooError, blame, require
 
 MAX_BYTES = 64 * 2**20
@@ -27,7 +28,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         first = found.setdefault(key, value)
         if first is not value and first != value:
-            raise RefzooError(f"the key {key!r} stands twice in one JSON object, with different values")
+            raise RefzooError(f"the key {key!r} appears twice in one JSON object, with different values")
     return found
 
 
@@ -50,4 +51,5 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    document = json.dumps(value, indent=2, ensure_ascii=False, default=json_default)
+    path.write_text(document + "\n", encoding="utf-8")

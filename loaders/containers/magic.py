@@ -9,8 +9,6 @@ _MISTAKES = {
     b"<": "this is an HTML or XML page, probably an error saved by a failed download; download the file again",
     b"PK\x03\x04": "this is a zip archive or a PyTorch pickle, which refzoo never opens; use safetensors or GGUF",
     b"\x80\x02": "this is a pickle, which refzoo never opens; use safetensors or GGUF",
-    b"lmgg": "this is the old GGML format; convert the original model to GGUF",
-    b"tjgg": "this is the old GGJT format; convert the original model to GGUF",
 }
 
 

@@ -11,8 +11,7 @@ from refzoo.ops.errors import blame, require
 from .json_files import MAX_BYTES, parse_json
 from .magic import container_kind
 from .settings import Settings
-from .stored import Stored, check_extents
-from .versions import Version, version_of
+from .stored import Stored, Version, check_extents, version_of
 
 
 def read_safetensors(file: BinaryIO, path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:

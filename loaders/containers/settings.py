@@ -10,7 +10,7 @@ import numpy as np
 from refzoo.ops.errors import RefzooError, require
 
 T = TypeVar("T")
-FORMAT_VERSION = 1  # of the keys that refzoo adds to the checkpoints it writes
+FORMAT_VERSION = 2  # of the keys that refzoo adds to the checkpoints it writes
 _KINDS: dict[type, str] = {bool: "true or false", str: "text", list: "a list", dict: "an object", int: "a whole number"}
 
 
@@ -89,6 +89,10 @@ class Settings:
                 works = " or ".join("no such key" if choice is None else repr(choice) for choice in choices)
                 found = reprlib.repr(self.raw(key))
                 raise RefzooError(f"{self.prefix}{key} = {found} is not supported; refzoo needs {works}")
+
+    def pass_over(self, prefixes: tuple[str, ...]) -> None:
+        """Marks the keys with these prefixes as read."""
+        self._read.update(key for key in self.values if key.startswith(prefixes))
 
     def refuse_unread(self, harmless: tuple[str, ...] = ()) -> None:
         unread = [self.prefix + key for key in self.values if key not in self._read and key not in harmless]

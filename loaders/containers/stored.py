@@ -1,21 +1,42 @@
-"""A tensor that lies in a file, and is read only when asked for."""
+"""A tensor that is in a file, and is read only when asked for."""
 
 import hashlib
+import io
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from refzoo.ops.blocks import PLAIN_TYPES, can_dequantize, dequantize
-from refzoo.ops.errors import blame, require
+from refzoo.ops.errors import RefzooError, blame, require
 
-from .versions import CHANGED, Version, version_of
+CHANGED = "the file was replaced or changed after it was opened; load it again once nothing writes to it"
+VALUES_AT_ONCE = 2**20  # This many fit the CPU's cache while they are dequantised.
+# A file's inode, size and times. A rename over the file changes the inode, and a write in place changes the times.
+Version = tuple[int, int, int, int]
 
-VALUES_AT_ONCE = 2**20  # So few stay in the processor's cache while they are dequantised.
+
+def version_of(file: BinaryIO) -> Version | None:
+    """The version of an open file. A stream from the hub or from memory has none."""
+    try:
+        status = os.fstat(file.fileno())
+    except io.UnsupportedOperation:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def version_at(path: Path) -> Version | None:
+    """The version of the file that now has this name, if there is one."""
+    try:
+        with path.open("rb") as file:  # A network file system refreshes what it knows of a file when it is opened.
+            return version_of(file)
+    except OSError:
+        return None
 
 
 @dataclass(frozen=True)
@@ -55,8 +76,7 @@ class Stored:
         with blame(self.path), self.path.open("rb") as file:
             file.seek(self.offset + start * row_bytes)
             count = file.readinto(rows.numpy().data)
-            require(count == rows.numel(), "the file was cut while it was open; load it again")
-            require(self.version is None or self.version == version_of(file), CHANGED)
+            require(count == rows.numel() and self.version in (None, version_of(file)), CHANGED)
         return rows
 
     def part(self, start: int, shape: tuple[int, ...]) -> "Stored":
@@ -64,7 +84,7 @@ class Stored:
         offset = self.offset + start * self.nbytes // self.numel
         return replace(self, offset=offset, nbytes=math.prod(shape) * self.nbytes // self.numel, shape=shape)
 
-    def _pieces(self) -> Iterator[tuple[int, int]]:
+    def pieces(self) -> Iterator[tuple[int, int]]:
         """The start and stop of each run of rows that is read at once."""
         if self.numel:
             step = max(1, VALUES_AT_ONCE * self._rows // self.numel)
@@ -77,7 +97,7 @@ class Stored:
         if self.convert:
             return self.convert(replace(self, convert=None).read(torch.float32, device)).to(dtype)
         values = torch.empty(self.shape, dtype=dtype if self.is_float else PLAIN_TYPES[self.kind], device=device)
-        for start, stop in self._pieces():
+        for start, stop in self.pieces():
             values.view(self._rows, -1)[start:stop] = dequantize(self.raw(start, stop).to(device), self.kind)
         if self.column_order is not None:
             values = values[:, self.column_order.to(device)]
@@ -87,7 +107,7 @@ class Stored:
         if self.shape != other.shape:
             return False
         if self.kind == other.kind:
-            return all(torch.equal(self.raw(start, stop), other.raw(start, stop)) for start, stop in self._pieces())
+            return all(torch.equal(self.raw(start, stop), other.raw(start, stop)) for start, stop in self.pieces())
         return torch.equal(self.read(), other.read())
 
 
@@ -112,30 +132,22 @@ class ChosenRows(Stored):
 
 def require_readable(tensors: Iterable[Stored]) -> None:
     """Refuses the tensors whose types refzoo cannot read, and names every one of them."""
-    unreadable: dict[tuple[Path, str], list[str]] = {}
-    # Tied weights, and the experts of a stack, share one name in the file.
-    for path, kind, name in dict.fromkeys((tensor.path, tensor.kind, tensor.name) for tensor in tensors):
-        if not can_dequantize(kind):
-            unreadable.setdefault((path, kind), []).append(name)
-    causes = []
-    for (path, kind), names in unreadable.items():
-        verb = "has" if len(names) == 1 else "have"
-        causes.append(f"{path}: {', '.join(names)} {verb} the type {kind}, which refzoo cannot read")
-    require(not causes, ";\n".join(causes) + "; use another file of the model, such as Q8_0 or BF16")
+    unreadable = [tensor for tensor in tensors if not can_dequantize(tensor.kind)]
+    if unreadable:
+        names = dict.fromkeys(f"{tensor.name} ({tensor.kind})" for tensor in unreadable)  # Tied weights share a name.
+        cause = f"{unreadable[0].path}: refzoo cannot read the type of {', '.join(names)}"
+        raise RefzooError(f"{cause}; use another file of the model, such as Q8_0 or BF16")
 
 
 def file_digests(tensors: Iterable[Stored]) -> dict[Path, str | None]:
     """The SHA-256 of each file, in the order of their paths. It is None where the file that was loaded is gone."""
     versions = {tensor.path: tensor.version for tensor in tensors}
-    return {path: _digest(path, versions[path]) for path in sorted(versions)}
-
-
-def _digest(path: Path, loaded: Version | None) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    with blame(path), path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return digest if version_of(file) == loaded else None
+    digests: dict[Path, str | None] = dict.fromkeys(sorted(versions))
+    for path in filter(os.path.isfile, digests):
+        with blame(path), path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digests[path] = digest if version_of(file) == versions[path] else None
+    return digests
 
 
 def check_extents(tensors: Iterable[Stored], size: int) -> None:

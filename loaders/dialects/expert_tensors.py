@@ -3,16 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import torch
-from torch import Tensor
 
+from refzoo.loaders.containers.gguf_writer import Entry
+from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.tables import Row
 from refzoo.ops.errors import require
-
-from ..containers.gguf_writer import Entry
-from ..containers.stored import Stored
-from .tables import Row
 
 # In a GGUF, `{}` stands for the expert's place in the stack, which is no part of the file's own name.
 EXPERT_ROWS: dict[str, str | Row] = {
@@ -68,8 +65,7 @@ def stacked(entries: Mapping[str, Entry]) -> dict[str, Entry]:
 
 
 def _stack(members: Sequence[Entry]) -> Entry:
-    return Entry((len(members), *members[0].shape), members[0].kind, partial(_stacked_values, members))
-
-
-def _stacked_values(members: Sequence[Entry]) -> Tensor:
-    return torch.stack([member.values().detach().cpu() for member in members])
+    shape = (len(members), *members[0].shape)
+    return members[0]._replace(
+        shape=shape, values=lambda: torch.stack([one.values().detach().cpu() for one in members])
+    )

@@ -1,17 +1,17 @@
 """What the folder dialects share: the weights file, and refzoo's own section of config.json."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
+from refzoo.loaders.checkpoint import Config, Export
+from refzoo.loaders.containers.gguf_writer import Entry
+from refzoo.loaders.containers.safetensors_writer import kind_of, write_safetensors
+from refzoo.loaders.containers.settings import FORMAT_VERSION, Settings
+from refzoo.loaders.dtypes import dtype_name
 from refzoo.ops.blocks import PLAIN_TYPES
 
-from ..checkpoint import Config, Export
-from ..containers.gguf_writer import cast
-from ..containers.settings import FORMAT_VERSION, Settings
-from ..dtypes import dtype_name
 from .gguf_model import describing
 
 
@@ -24,17 +24,14 @@ def write_weights(
 ) -> None:
     """The names that end in one of `kept_wide` are stored in float32."""
     tensors = {}
-    addresses = set()
     for name in names:
-        values = export.tensor(name)
+        shape = export.shapes[name]
         kind = "F32" if name.endswith(kept_wide) else export.kind
-        dtype = PLAIN_TYPES[kind] if values.is_floating_point() else values.dtype
-        stored = cast(name, values, dtype)
-        shared = stored.data_ptr() in addresses or stored.untyped_storage().nbytes() != stored.nbytes
-        addresses.add(stored.data_ptr())
-        tensors[file_name(name)] = stored.clone() if shared else stored  # safetensors refuses shared memory.
+        if not shape and not (count := export.tensor(name)).is_floating_point():  # Only batch counts are integers.
+            kind = kind_of(count.dtype)
+        tensors[file_name(name)] = Entry(shape, kind, partial(export.tensor, name))
     path.parent.mkdir(exist_ok=True)
-    save_file(tensors, path, {"format": "pt"})
+    write_safetensors(path, tensors, {"format": "pt"})
 
 
 def stored_dtype(export: Export[Config]) -> str:

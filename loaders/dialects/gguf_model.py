@@ -9,15 +9,17 @@ from typing import Any
 import gguf
 from torch import Tensor
 
-from refzoo.ops.blocks import block_size
+from refzoo.loaders.checkpoint import Config, Export
+from refzoo.loaders.containers.gguf_writer import Entry, write_gguf
+from refzoo.loaders.containers.kept_scales import blocks_holding
+from refzoo.loaders.containers.settings import FORMAT_VERSION
+from refzoo.loaders.containers.sources import Gguf
+from refzoo.loaders.other_keys import ABOUT_THE_FILE
+from refzoo.loaders.tables import Table, Transform
+from refzoo.ops.blocks import PLAIN_TYPES, block_size
+from refzoo.ops.errors import RefzooError
 
-from ..checkpoint import Config, Export
-from ..containers.gguf_writer import Entry, write_gguf
-from ..containers.settings import FORMAT_VERSION
-from ..containers.sources import Gguf
-from ..other_keys import ABOUT_THE_FILE
 from .expert_tensors import stacked
-from .tables import Table, Transform
 
 
 def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str]) -> dict[str, Entry]:
@@ -26,13 +28,25 @@ def entries(export: Export[Config], table: Table, kind_of: Callable[[str], str])
     def values(name: str, transform: Transform) -> Tensor:
         return transform.write(export.tensor(name))
 
+    def kept_blocks(name: str, transform: Transform) -> Tensor:
+        blocks = blocks_holding(export.kept[name], values(name, transform))
+        if blocks is None:
+            raise RefzooError(f"{name} is laid out otherwise than in its source; save it in another type")
+        return blocks
+
     found = {}
     for name, our_shape in export.shapes.items():
         file_name, transform, fixed_kind = table.row(name)
         shape = transform.shape_in_file(our_shape)
         kind = fixed_kind or (kind_of(name) if len(shape) > 1 else "F32")
-        fits = prod(shape[-1:]) % block_size(kind)[0] == 0
-        found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
+        is_kept = name in export.kept and kind == export.kind
+        if is_kept:
+            kind = export.kept[name].kind
+        if is_kept and kind not in PLAIN_TYPES:
+            found[file_name] = Entry(shape, kind, partial(kept_blocks, name, transform), is_encoded=True)
+        else:
+            fits = prod(shape[-1:]) % block_size(kind)[0] == 0
+            found[file_name] = Entry(shape, kind if fits else "F16", partial(values, name, transform))
     return stacked(found)
 
 

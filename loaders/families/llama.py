@@ -3,16 +3,15 @@
 import torch
 from torch import Tensor
 
+from refzoo.loaders.dialects.text.family import TINY_SIZES, Family
+from refzoo.loaders.dialects.text.folder_keys import FolderKeys
+from refzoo.loaders.dialects.text.gguf_keys import BLOCK_ROWS, GgufKeys
+from refzoo.loaders.tables import ReorderedRows, Row, Rows
 from refzoo.models import Llama, LlamaConfig
-
-from ..dialects.folder_keys import FolderKeys
-from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys
-from ..dialects.tables import ReorderedRows, Row, Rows
-from .family import TINY_SIZES, Family
 
 
 def block_rows(config: LlamaConfig) -> Rows:
-    """llama.cpp turns adjacent pairs in this family, so its converter reorders the rows of Q and K to suit."""
+    """llama.cpp rotates adjacent pairs in this family, so its converter reorders the rows of Q and K to suit."""
     width = config.rope.width or config.head_dim
 
     def adjacent_order(rows: int) -> Tensor:

@@ -1,11 +1,10 @@
 """Mistral in files. llama.cpp takes it for a Llama, so that is what its GGUF is read as."""
 
+from refzoo.loaders.dialects.text.family import TINY_SIZES, Family
+from refzoo.loaders.dialects.text.folder_keys import FolderKeys, WindowRules
 from refzoo.models import Mistral, MistralConfig
 
-from ..dialects.folder_keys import FolderKeys
-from ..dialects.folder_windows import WindowRules
 from . import llama
-from .family import TINY_SIZES, Family
 
 FAMILY = Family(
     config=MistralConfig,

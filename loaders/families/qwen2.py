@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.dialects.text.family import TINY_SIZES, Family
+from refzoo.loaders.dialects.text.folder_keys import FolderKeys
+from refzoo.loaders.dialects.text.gguf_keys import BLOCK_ROWS, GgufKeys
 from refzoo.models import DecoderConfig, Qwen2, Qwen2Config
 
-from ..containers.settings import Settings
-from ..dialects.folder_keys import FolderKeys
-from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys
-from .family import TINY_SIZES, Family
 from .qwen3 import WINDOWS
 
 

@@ -1,11 +1,9 @@
 """Qwen3 in files."""
 
+from refzoo.loaders.dialects.text.family import TINY_SIZES, DecisionNames, Family
+from refzoo.loaders.dialects.text.folder_keys import FolderKeys, WindowRules
+from refzoo.loaders.dialects.text.gguf_keys import BLOCK_ROWS, GgufKeys
 from refzoo.models import Qwen3, Qwen3Config
-
-from ..dialects.folder_keys import FolderKeys
-from ..dialects.folder_windows import WindowRules
-from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys
-from .family import TINY_SIZES, DecisionNames, Family
 
 WINDOWS = WindowRules(has_switch=True, counts_full_layers=True)
 FAMILY = Family(

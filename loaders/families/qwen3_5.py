@@ -1,5 +1,6 @@
 """Qwen3.5 in files. Only its text model is run: not the vision tower, nor the multi-token prediction (MTP) block."""
 
+import operator
 import re
 import warnings
 from collections.abc import Mapping
@@ -10,20 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.containers.sources import Gguf
+from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.dialects.text.family import TINY_SIZES, DecisionNames, Family
+from refzoo.loaders.dialects.text.folder_keys import MOST_LAYERS, FolderKeys
+from refzoo.loaders.dialects.text.gguf_keys import BLOCK_ROWS, GgufKeys, take_apart
+from refzoo.loaders.tables import InTurn, OtherValues, ReorderedColumns, ReorderedRows, Row, Rows, Squeezed
 from refzoo.models import DecoderConfig, Qwen3_5, Qwen3_5Config
 from refzoo.models.qwen3_5 import FULL, LINEAR, every_nth_attends
 from refzoo.ops import RopeConfig
 from refzoo.ops.errors import require
-
-from ..containers.settings import Settings
-from ..containers.sources import Gguf
-from ..containers.stored import Stored
-from ..dialects.folder_keys import FolderKeys
-from ..dialects.folder_rope import RopeRules
-from ..dialects.folder_windows import MOST_LAYERS
-from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys, take_apart
-from ..dialects.tables import InTurn, OtherValues, ReorderedColumns, ReorderedRows, Row, Rows, Squeezed
-from .family import TINY_SIZES, DecisionNames, Family
 
 MTP = "the multi-token prediction block"
 VISION = "the vision tower"
@@ -35,26 +33,25 @@ LINEAR_SIZES = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
 }
-# These GGUF keys concern images alone. For text, M-RoPE's three positions are equal, so its sections change nothing.
-ABOUT_IMAGES = ("rope.dimension_sections", "rope.mrope_", "mrope_", "vision", "image_token_id", "video_token_id")
+# For text, M-RoPE's three positions are equal, so these GGUF keys change nothing.
+MROPE_KEYS = ("rope.dimension_sections", "rope.mrope_", "mrope_")
 
 
 def mrope_sections(config: DecoderConfig) -> list[int]:
-    """The frequencies are dealt to time, row and column in turn. llama.cpp leaves any that they miss unturned."""
+    """The frequencies go to time, row and column in turn. llama.cpp rotates only those that the sections cover."""
     pairs = (config.rope.width or config.head_dim) // 2
     return [len(range(first, pairs, 3)) for first in range(3)]
 
 
-def _layer_types(layers: int, interval: int) -> tuple[str, ...]:
-    require(layers <= MOST_LAYERS, f"the config has {layers:,} layers")
-    return every_nth_attends(layers, interval)
+def _interval(config: Qwen3_5Config) -> int:
+    kinds = config.layer_types
+    return kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3_5Folder(FolderKeys):
     def read(self, settings: Settings, kind: type[DecoderConfig]) -> DecoderConfig:
         """The published config has the text model's under `text_config`, and either may tie the embeddings."""
-        self.refuse_other_heads(settings)
         text = settings.section("text_config") if "text_config" in settings else settings
         if text is not settings:
             misplaced = [key for key in ROPE_KEYS if key in settings and settings.raw(key) != text.raw(key, {})]
@@ -66,18 +63,21 @@ class Qwen3_5Folder(FolderKeys):
         # `output_gate_type` names the SiLU in the DeltaNet's gated norm, and not attention's gate.
         settings.expect({"attn_output_gate": True, "output_gate_type": ("swish", "silu", True)})
         settings.expect({"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []})
-        by_interval = _layer_types(settings.size("num_hidden_layers"), settings.size("full_attention_interval", 4))
+        by_interval = every_nth_attends(settings.size("num_hidden_layers"), settings.size("full_attention_interval", 4))
         layer_types = (OLDER_LAYER_TYPES.get(name, name) for name in settings.texts("layer_types", [*by_interval]))
         return super().own_fields(settings, kind) | {"layer_types": tuple(layer_types)}
 
-    def window_fields(self, settings: Settings) -> dict[str, Any]:
-        """The config checks its own `layer_types`."""
+    def refuse_window(self, settings: Settings, context: int) -> None:
+        """A size alone switches no window on, and the config checks its own `layer_types`."""
         settings.expect({"use_sliding_window": False})
-        return {}
 
     def write(self, config: DecoderConfig, head: str) -> dict[str, Any]:
         keys = super().write(config, head)
         keys["rope_parameters"] |= {"mrope_section": mrope_sections(config), "mrope_interleaved": True}
+        assert isinstance(config, Qwen3_5Config)
+        interval = _interval(config)
+        if config.layer_types == every_nth_attends(config.num_hidden_layers, interval):
+            keys["full_attention_interval"] = interval  # mlx-lm reads this, and not `layer_types`.
         return keys | {"attn_output_gate": True}
 
 
@@ -87,35 +87,32 @@ class Qwen3_5Gguf(GgufKeys):
         rotated = [key for key in file.metadata if key.startswith("prism.hadamard.")]
         require(not rotated, f"{', '.join(rotated[:3])}: weights in a rotated basis are not supported")
         keys.expect({"ssm.v_head_reordered": True})
-        for key in [key for key in keys.values if key.startswith(ABOUT_IMAGES)]:
-            keys.raw(key)
+        keys.pass_over(MROPE_KEYS)
         shared = self.shared_fields(file, keys, kind)
-        mtp_blocks = keys.get("nextn_predict_layers", int, 0)
-        shared["num_hidden_layers"] -= mtp_blocks
-        require(
-            0 < shared["num_hidden_layers"] <= keys.size("block_count"), f"{keys.prefix}nextn_predict_layers is wrong"
-        )
-        prefix = f"blk.{shared['num_hidden_layers']}."
-        first_skipped = [name.removeprefix(prefix) for name in file.stored if name.startswith(prefix)]
-        if mtp_blocks and first_skipped:
-            is_mtp = any(name.startswith("nextn.") for name in first_skipped)
+        blocks = shared["num_hidden_layers"]
+        require(blocks <= MOST_LAYERS, f"the config has over {MOST_LAYERS:,} layers")
+        layers = blocks - keys.get("nextn_predict_layers", int, 0)
+        require(0 < layers <= blocks, f"{keys.prefix}nextn_predict_layers does not fit block_count")
+        prefix = f"blk.{layers}."
+        first_skipped = [name for name in file.stored if name.startswith(prefix)]
+        if layers < blocks and first_skipped:
+            is_mtp = any(".nextn." in name for name in first_skipped)
             require(is_mtp, f"{keys.prefix}nextn_predict_layers counts {prefix}*, which is one of the model's layers")
         sizes = keys.sizes({**LINEAR_SIZES, **self.own_keys})
         value_dim, rest = divmod(keys.size("ssm.inner_size"), sizes["linear_num_value_heads"])
         require(value_dim and not rest, f"{keys.prefix}ssm.inner_size is no multiple of ssm.time_step_rank")
-        layer_types = self.layer_types(keys, shared["num_hidden_layers"])
+        shared |= {"num_hidden_layers": layers, "layer_types": self.layer_types(keys, layers)}
         sizes["linear_value_head_dim"] = value_dim
-        shared["layer_types"] = layer_types
         return kind(**shared, **sizes)
 
     def layer_types(self, keys: Settings, layers: int) -> tuple[str, ...]:
-        by_interval = _layer_types(layers, keys.size("full_attention_interval", 4))
+        interval = keys.size("full_attention_interval", 4)
         shared_heads = keys.raw("attention.head_count_kv", 1)
         if "attention.recurrent_layers" in keys:
             return tuple(LINEAR if is_so else FULL for is_so in keys.get("attention.recurrent_layers", list)[:layers])
         if isinstance(shared_heads, list) and 0 in shared_heads:  # Ollama gives its linear layers none.
             return tuple(FULL if count else LINEAR for count in shared_heads[:layers])
-        return by_interval
+        return every_nth_attends(layers, interval)
 
     def skipped(self, name: str, further_blocks: range) -> str | None:
         block = re.match(r"blk\.(\d{1,9})\.", name)
@@ -124,7 +121,7 @@ class Qwen3_5Gguf(GgufKeys):
         return VISION if name.startswith(("v.", "mm.")) else None
 
     def taken_apart(self, tensors: Mapping[str, Stored], config: DecoderConfig) -> dict[str, Stored]:
-        """Newer converters join two pairs of projections, and Ollama's has its own name for `dt_bias`."""
+        """Newer converters join some projections, and Ollama's has its own name for `dt_bias`."""
         assert isinstance(config, Qwen3_5Config)
         heads = config.linear_num_value_heads
         values = heads * config.linear_value_head_dim
@@ -135,12 +132,18 @@ class Qwen3_5Gguf(GgufKeys):
             if ".ffn_gate_inp_shexp." in name and len(tensor.shape) == 1:  # llama.cpp drops a first axis of 1.
                 renamed[name] = replace(tensor, shape=(1, *tensor.shape))
         tensors = take_apart(renamed, "attn_qkv_gate", {"attn_qkv": mixed, "attn_gate": values})
+        queries = 2 * config.num_attention_heads * config.head_dim  # Each head's gate lies beside it.
+        shared = config.num_key_value_heads * config.head_dim
+        for layer, kind in enumerate(config.layer_types):
+            if kind == FULL:  # A linear layer has a projection of its own by this name.
+                parts = {"attn_q": queries, "attn_k": shared, "attn_v": shared}
+                tensors = take_apart(tensors, "attn_qkv", parts, within=f"blk.{layer}.")
         return take_apart(tensors, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
 
     def own_field_keys(self, config: DecoderConfig) -> dict[str, Any]:
         assert isinstance(config, Qwen3_5Config)
         kinds = config.layer_types
-        interval = kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1
+        interval = _interval(config)
         if kinds != every_nth_attends(len(kinds), interval):
             cause = "these layer types follow no interval"
             warnings.warn(f"{cause}, so llama.cpp needs a build that reads attention.recurrent_layers", stacklevel=2)
@@ -159,7 +162,7 @@ class Qwen3_5Gguf(GgufKeys):
 def tiled_order(config: Qwen3_5Config, per_head: int, count: int) -> Tensor:
     """Where each of `count` rows lies in a GGUF, whose last rows are `per_head` for each value head.
 
-    Our value heads that share a key head stand together. llama.cpp deals them out: place p has key head p mod K.
+    We keep the value heads of one key head together. llama.cpp interleaves them: head p uses key head p mod K.
     """
     key_heads = config.linear_num_key_heads
     first = count - config.linear_num_value_heads * per_head
@@ -172,8 +175,13 @@ def _a_log(rate: Tensor) -> Tensor:
     return (-rate).log()
 
 
-PLUS_ONE = OtherValues(from_file=lambda weight: weight - 1, to_file=lambda weight: weight + 1)
-NEGATIVE_EXP = OtherValues(from_file=_a_log, to_file=lambda a_log: -a_log.exp())
+def _negative_exp(a_log: Tensor) -> Tensor:
+    return -a_log.exp()
+
+
+# A loaded model keeps these functions, and a lambda could not be pickled with it.
+PLUS_ONE = OtherValues(from_file=partial(operator.add, -1), to_file=partial(operator.add, 1))
+NEGATIVE_EXP = OtherValues(from_file=_a_log, to_file=_negative_exp)
 
 
 def block_rows(config: Qwen3_5Config) -> Rows:
@@ -206,13 +214,16 @@ FAMILY = Family(
         backbone_class="TextModel",
         model_types=("qwen3_5_text", "qwen3_5"),
         head_dim=256,
-        rope=RopeRules(default_share=0.25, harmless=("mrope_section", "mrope_interleaved")),
+        rotated_share=0.25,
         ignored=("mlp_bias",),
         kept_wide=("linear_attn.A_log", "linear_attn.norm.weight"),
-        backbone_prefixes=("model.", "model.language_model.", "language_model.", ""),
-        skipped={"model.visual.": VISION, "visual.": VISION, "mtp.": MTP},
+        # Some releases of transformers 5 save the text model three levels deep.
+        backbone_prefixes=("model.", "model.language_model.", "model." + 3 * "language_model.", "language_model.", ""),
+        skipped={"visual.": VISION, "mtp.": MTP},
     ),
-    gguf=Qwen3_5Gguf(architecture="qwen35", applies_biases=False, applies_rope_factors=False, turns_parts=True),
+    gguf=Qwen3_5Gguf(
+        architecture="qwen35", applies_biases=False, applies_rope_factors=False, rotates_part_of_head=True
+    ),
     block_rows=block_rows,
     final_norm_row=Row("output_norm", PLUS_ONE),
     tiny=Qwen3_5Config(

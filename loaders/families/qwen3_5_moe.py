@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from refzoo.loaders.dialects.expert_tensors import EXPERT_ROWS
+from refzoo.loaders.dialects.text.family import TINY_EXPERTS, Family
 from refzoo.models import Qwen3_5Moe, Qwen3_5MoeConfig
 
-from ..dialects.expert_tensors import EXPERT_ROWS
 from . import qwen3_5
-from .family import TINY_EXPERTS, Family
 
 DENSE = qwen3_5.FAMILY
 FAMILY = Family(

@@ -3,23 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.dialects.expert_tensors import EXPERT_ROWS
+from refzoo.loaders.dialects.text.family import TINY_EXPERTS, TINY_SIZES, Family
+from refzoo.loaders.dialects.text.folder_keys import FolderKeys, WindowRules
+from refzoo.loaders.dialects.text.gguf_keys import BLOCK_ROWS, GgufKeys
 from refzoo.models import DecoderConfig, Qwen3Moe, Qwen3MoeConfig
-from refzoo.ops.errors import require
-
-from ..containers.settings import Settings
-from ..dialects.expert_tensors import EXPERT_ROWS
-from ..dialects.folder_keys import FolderKeys
-from ..dialects.folder_windows import WindowRules
-from ..dialects.gguf_keys import BLOCK_ROWS, GgufKeys
-from .family import TINY_EXPERTS, TINY_SIZES, Family
-
-
-@dataclass(frozen=True, kw_only=True)
-class Qwen3MoeFolder(FolderKeys):
-    def own_fields(self, settings: Settings, kind: type[DecoderConfig]) -> dict[str, Any]:
-        are_numbers = all(type(layer) is int for layer in settings.get("mlp_only_layers", list, []))
-        require(are_numbers, "mlp_only_layers must be a list of layers' numbers")
-        return super().own_fields(settings, kind)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +34,7 @@ class Qwen3MoeGguf(GgufKeys):
 FAMILY = Family(
     config=Qwen3MoeConfig,
     language_model=Qwen3Moe,
-    folder=Qwen3MoeFolder(
+    folder=FolderKeys(
         class_prefix="Qwen3Moe", windows=WindowRules(has_switch=True, by_layer=False), ignored=("mlp_bias",)
     ),
     gguf=Qwen3MoeGguf(architecture="qwen3moe", applies_biases=False, applies_rope_factors=False),

@@ -35,6 +35,39 @@ FILL_IN_TEXTS = {
     "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
 END_ROLES = ("eos", "eot", "eom", *FILL_IN_TEXTS)
+# These roles end nothing, and are found in the same way.
+INFILL_TEXTS = {
+    "fim_pre": (
+        "<|fim_prefix|>",
+        "<fim-prefix>",
+        "<fim_prefix>",
+        "<｜fim▁begin｜>",
+        "<PRE>",
+        "▁<PRE>",
+        "<|code_prefix|>",
+        "<|prefix|>",
+    ),
+    "fim_suf": (
+        "<|fim_suffix|>",
+        "<fim-suffix>",
+        "<fim_suffix>",
+        "<｜fim▁hole｜>",
+        "<SUF>",
+        "▁<SUF>",
+        "<|code_suffix|>",
+        "<|suffix|>",
+    ),
+    "fim_mid": (
+        "<|fim_middle|>",
+        "<fim-middle>",
+        "<fim_middle>",
+        "<｜fim▁end｜>",
+        "<MID>",
+        "▁<MID>",
+        "<|code_middle|>",
+        "<|middle|>",
+    ),
+}
 
 
 def llama_cpp_ends(vocabulary: Container[str], roles: Mapping[str, str]) -> list[str]:
@@ -53,3 +86,12 @@ def llama_cpp_ends(vocabulary: Container[str], roles: Mapping[str, str]) -> list
     if "<|tool_response>" in ends or "<|plamo:eos|>" in ends or '<rfl:parameter name="' in vocabulary:
         exceptions.append("</s>")  # There it is an HTML tag.
     return [text for text in ends if text not in exceptions]
+
+
+def llama_cpp_controls(vocabulary: Container[str], roles: Container[str]) -> list[str]:
+    """The texts that llama.cpp matches whole, whatever their type. `roles` are those that the file gives an id."""
+    texts = [text for text in llama_cpp_ends(vocabulary, {}) if text in END_TEXTS]
+    for role, usual in (FILL_IN_TEXTS | INFILL_TEXTS).items():
+        if role not in roles:
+            texts += [text for text in usual if text in vocabulary]
+    return texts

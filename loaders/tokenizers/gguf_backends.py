@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Sequence
+from typing import cast
 
 import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, decoders, normalizers
 from tokenizers.models import BPE
 
+from refzoo.loaders.containers.settings import Settings
 from refzoo.ops.errors import RefzooError, require
 
-from ..containers.settings import Settings
+from .end_tokens import llama_cpp_controls
 from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from .tokenizer import BORROW, frame, framing, parse_backend
 
@@ -23,20 +25,19 @@ SPEECH_SPECIAL = re.compile(r"<\|.*\|>|<pad>|<unk>")  # transcribe.cpp's convert
 def byte_level_backend(
     vocabulary: dict[str, int], merges: Sequence[tuple[str, ...]], pre: PreTokenizer
 ) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(BPE(vocabulary, _pairs(merges, vocabulary), ignore_merges=pre.ignore_merges))
+    for merge in merges:  # The library checks the two parts, but may panic if their union is no token.
+        if len(merge) != 2 or "".join(merge) not in vocabulary:
+            raise RefzooError(f"the merge {' '.join(merge)!r} does not fit the vocabulary; {BORROW}")
+    try:
+        model = BPE(vocabulary, cast(list[tuple[str, str]], merges), ignore_merges=pre.ignore_merges)
+    except Exception as error:  # The library raises bare exceptions.
+        raise RefzooError(f"a merge does not fit the vocabulary ({error}); {BORROW}") from None
+    backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()
     if pre.nfc:
         backend.normalizer = normalizers.NFC()
     return backend
-
-
-def _pairs(merges: Sequence[tuple[str, ...]], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """The library would panic at a merge that does not fit."""
-    for merge in merges:
-        if len(merge) != 2 or not (merge[0] in vocabulary and merge[1] in vocabulary and "".join(merge) in vocabulary):
-            raise RefzooError(f"the merge {' '.join(merge)!r} does not fit the vocabulary; {BORROW}")
-    return [(left, right) for left, right in merges]
 
 
 def sentencepiece_backend(
@@ -95,7 +96,7 @@ class Vocabulary:
         return backend
 
     def _ids(self) -> dict[str, int]:
-        """Leaves out the last rows, where they only pad the embedding."""
+        """Leaves out the last rows, if they only pad the embedding."""
         used = len(self.tokens)
         while used and self.types[used - 1] == TokenType.UNUSED and self.tokens[used - 1].startswith("[PAD"):
             used -= 1
@@ -104,10 +105,13 @@ class Vocabulary:
     def _added(self) -> dict[str, bool]:
         """The tokens that are matched whole, and whether each is special."""
         typed = zip(self.tokens, self.types, strict=True)
-        return {text: token_type != TokenType.USER_DEFINED for text, token_type in typed if token_type in ADDED_TYPES}
+        added = {text: token_type != TokenType.USER_DEFINED for text, token_type in typed if token_type in ADDED_TYPES}
+        roles = [key.removesuffix("_token_id") for key in self.keys.values]
+        return dict.fromkeys(llama_cpp_controls(set(self.tokens), roles), True) | added
 
     def _byte_level(self) -> tokenizers.Tokenizer:
-        name = self.keys.get("pre", str, "") or "default"
+        name = self.keys.get("pre", str, "")
+        require(name, f"the file names no pre-tokenizer (tokenizer.ggml.pre), so its tokenizer is unknown; {BORROW}")
         require(name in PRE_TOKENIZERS, f"the pre-tokenizer tokenizer.ggml.pre = {name} is unknown; {BORROW}")
         self.keys.expect({"add_space_prefix": False})
         pre = PRE_TOKENIZERS[name]

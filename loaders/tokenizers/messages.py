@@ -2,27 +2,40 @@
 
 import dataclasses
 import inspect
+import json
+import re
 import reprlib
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
+from refzoo.loaders.containers.json_files import check_depth, parse_json
+from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.ops.errors import RefzooError, blame, require
 
 from .chat_template import TemplateFailure, render
-from .template_values import PydanticModel, plain_data
 from .tool_schemas import function_schema
 
 CHAT_ROLES = ("system", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Templates know one thing by these names.
-MARK = "5f0c3e9a7d1b"  # It shows where a text lands in the prompt. No template treats it specially.
+MARK = "5f0c3e9a7d1b"  # This marks a text's place in the prompt. No template treats it specially.
+OTHER_TEMPLATE = "leave that out, or set tokenizer.chat_template"
+ONE_STRING = "give each content as one string"
 
 
 class Dataclass(Protocol):
     __dataclass_fields__: ClassVar[dict[str, "dataclasses.Field[Any]"]]
 
 
+@runtime_checkable
+class PydanticModel(Protocol):
+    """Such as a message from OpenAI's client."""
+
+    def model_dump(self) -> dict[str, Any]: ...
+
+
 Message = Mapping[str, Any]
+PlainChat = list[dict[str, Any]]
 GivenMessage = Message | PydanticModel | Dataclass
 
 
@@ -30,7 +43,14 @@ def is_message(value: object) -> bool:
     return isinstance(value, Mapping | PydanticModel) or dataclasses.is_dataclass(value)
 
 
-def plain_messages(messages: Sequence[GivenMessage]) -> list[dict[str, Any]]:
+def plain_data(value: object) -> Any:
+    """A copy as JSON holds it, which is how it reaches the template."""
+    data = plain_tree(value)
+    check_depth(data)
+    return data
+
+
+def plain_messages(messages: Sequence[GivenMessage]) -> PlainChat:
     require(isinstance(messages, list | tuple) and messages, "a chat needs a list with at least one message")
     return [_plain_message(message, f"message {index}") for index, message in enumerate(messages)]
 
@@ -44,19 +64,25 @@ def _plain_message(given: object, place: str) -> dict[str, Any]:
         message = {key: value for key, value in fields.items() if value is not None}
         content = message.get("content", "")
         if message["role"] != "tool" and not isinstance(content, str):  # A tool's result can be any JSON.
-            _check_parts(content)
+            are_parts = isinstance(content, list) and all(map(_is_text_part, content))
+            require(are_parts, f"its content must be a string or a list of text parts, not {reprlib.repr(content)}")
+        calls = message.get("tool_calls") or []
+        are_named = isinstance(calls, list) and all(isinstance(_function(call).get("name"), str) for call in calls)
+        require(are_named, 'tool_calls must be a list of {"function": {"name": …, "arguments": …}}')
     for name in REASONING_FIELDS:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
 
 
-def _check_parts(content: object) -> None:
-    if not isinstance(content, list | tuple):
-        raise RefzooError(f"its content must be a string or a list of text parts, not {reprlib.repr(content)}")
-    for part in content:
-        if not _is_text_part(part):
-            raise RefzooError(f'a part must be {{"type": "text", "text": …}}, not {reprlib.repr(part)}')
+def _function(call: object) -> dict[str, Any]:
+    """A tool call's name and arguments stand under "function", or in the call itself."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
+def _functions(messages: PlainChat) -> list[dict[str, Any]]:
+    return [_function(call) for message in messages for call in message.get("tool_calls") or []]
 
 
 def _is_text_part(part: object) -> bool:
@@ -64,9 +90,7 @@ def _is_text_part(part: object) -> bool:
 
 
 def _text_parts(content: object) -> list[dict[str, Any]]:
-    if not isinstance(content, list | tuple):
-        return []
-    return [part for part in content if _is_text_part(part)]
+    return list(filter(_is_text_part, content)) if isinstance(content, list | tuple) else []
 
 
 def content_text(content: object) -> str:
@@ -81,86 +105,118 @@ def plain_options(options: Mapping[str, object]) -> dict[str, Any]:
     plain = {}
     for name, value in given.items():
         with blame(name):
-            plain[name] = plain_data(value, open_records=name in ("tools", "documents"))
+            plain[name] = plain_data(value)
     for name, kinds in (("tools", "JSON schemas or Python functions"), ("documents", "dicts")):
         items = plain[name] or []
         listed = isinstance(items, list | tuple) and all(isinstance(item, dict) for item in items)
         require(listed, f"{name} must be a list of {kinds}")
-    for tool in plain["tools"] or []:
-        function = tool.get("function")
-        require(not callable(function), f"tools: a tool's function must be a JSON schema, not {reprlib.repr(function)}")
     return plain
 
 
-def chat_text(template: str, messages: list[dict[str, Any]], variables: dict[str, Any], continued: str | None) -> str:
+def chat_text(template: str, messages: PlainChat, variables: dict[str, Any], continued: str | None) -> str:
     """The prompt for plain messages. With `continued`, it stops at the end of that field of the final message."""
+    is_prompt = bool(continued) or variables["add_generation_prompt"] or messages[-1]["role"] != "assistant"
+    messages = _form_that_shows(template, messages, variables, is_prompt)
+    variables = variables | {"messages": messages}
+    prompt = render(template, variables)
     for name in ("tools", "documents"):
-        if variables.get(name) and name not in template:
-            warnings.warn(f"the chat template has no place for {name}, so the model does not see them", stacklevel=3)
-    _check_that_parts_show(template, messages, variables)
-    if continued:
-        prompt = _open_ended(template, messages, variables, continued)
-    else:
-        prompt = _render(template, messages, variables)
-    for message in messages:
-        if message["role"] not in CHAT_ROLES and isinstance(message.get("content"), str):
-            cause = f"the chat template drops a message with the role {message['role']!r}"
-            require(message["content"].strip() in prompt, f"{cause}; use {', '.join(CHAT_ROLES)}")
-    return prompt
+        if variables[name]:
+            with suppress(TemplateFailure):  # A template that fails without them does read them.
+                without = render(template, variables | {name: None})
+                require(prompt != without, f"the chat template has no place for {name}; {OTHER_TEMPLATE}")
+    return _open_ended(template, messages, variables, continued) if continued else prompt
 
 
-def _render(template: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-    try:
-        return render(template, variables | {"messages": messages})
-    except TemplateFailure:
-        if all("content" in message for message in messages):
-            raise
-    # Many templates add the content to a string even beside a tool call, and so need an empty one.
-    filled = [message | {"content": message.get("content", "")} for message in messages]
-    return render(template, variables | {"messages": filled})
+def _form_that_shows(template: str, messages: PlainChat, variables: dict[str, Any], is_prompt: bool) -> PlainChat:
+    """The first way of writing the messages in which the template drops nothing that the model must see."""
+    is_only_text = all(isinstance(each.get("content"), str) and not each.get("tool_calls") for each in messages)
+    if is_only_text and all(message["role"] in ("user", "assistant") for message in messages):
+        return messages
+    faults: list[RefzooError] = []
+    for form in _forms(messages):
+        try:
+            fault = _fault_of(template, form, messages, variables, is_prompt)
+        except TemplateFailure as failure:
+            faults.append(failure)
+            continue
+        if fault is None:
+            return form
+        faults.insert(0, RefzooError(f"the chat template {fault}"))  # This says more than a template's own error.
+    raise faults[0]
 
 
-def _check_that_parts_show(template: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> None:
-    """A template that was written for strings may fail on a list of parts, print it as Python does, or skip it."""
-    if not any(_text_parts(message.get("content")) for message in messages):
-        return
-    marked = plain_data(messages)
-    needed = []
+def _forms(messages: PlainChat) -> Iterator[PlainChat]:
+    """Templates differ in whether they want arguments as an object or as text, and in how they want no content."""
+    decoded = plain_data(messages)
+    encoded = plain_data(messages)
+    for as_object, as_text in zip(_functions(decoded), _functions(encoded), strict=True):
+        arguments = as_object.get("arguments")
+        if isinstance(arguments, str):  # This is OpenAI's form.
+            with blame(f"the arguments of {as_object['name']}"):
+                as_object["arguments"] = parse_json(arguments or "{}")
+                require(isinstance(as_object["arguments"], dict), "they must be a JSON object")
+        elif arguments is not None:
+            as_text["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    for chat in (decoded, encoded):
+        yield chat
+        yield [{**message, "content": message.get("content", "")} for message in chat]
+        yield [_with_null_content(message) for message in chat]
+
+
+def _with_null_content(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": None} if message.get("tool_calls") and not message.get("content") else message
+
+
+def _fault_of(
+    template: str, form: PlainChat, given: PlainChat, variables: dict[str, Any], is_prompt: bool
+) -> str | None:
+    """Renders a copy with a mark on each thing that must show. A search for the text itself could find it elsewhere."""
+    marked = plain_data(form)
+    needed: dict[str, str] = {}
+
+    def mark(what: str) -> str:
+        label = f"{MARK}{len(needed)}x"
+        needed[label] = what
+        return label
+
     for index, message in enumerate(marked):
-        parts = _text_parts(message.get("content"))
-        for number, part in enumerate(parts):
-            label = f"{index}x{number}"
-            part["text"] += f"{MARK}{label}{MARK}"
-            if message["role"] != "assistant" or part is parts[-1]:  # A reply's thinking may rightly be dropped.
-                needed.append((index, label))
+        role = message["role"]
+        content = message.get("content")
+        parts = _text_parts(content)
+        for part in parts[-1:] if role == "assistant" else parts:  # A reply's thinking may rightly be dropped.
+            part["text"] += mark(f"text from the list of parts in message {index}; {ONE_STRING}")
+        for function in _functions([message]):
+            function["name"] += mark(f"a tool call in message {index}; {OTHER_TEMPLATE}")
+        # Mistral's templates write the system prompt only into a turn that is still to be answered.
+        may_drop = role in ("user", "assistant") or (role == "system" and not is_prompt)
+        if isinstance(content, str) and content.strip() and not may_drop:
+            message["content"] += mark(f"message {index}, with the role {role!r}; {OTHER_TEMPLATE}")
 
-    advice = "give each content as one string"
-    try:
-        prompt = _render(template, marked, variables)
-    except TemplateFailure as failure:
-        raise RefzooError(f"{failure}. If it takes no list of parts, {advice}") from None
-    shown = set(prompt.split(MARK))
-    for index, label in needed:
-        require(label in shown, f"the chat template drops text from the list of parts in message {index}; {advice}")
-    first_listed, _ = needed[0]
-    if repr(marked[first_listed]["content"]) in prompt:
-        warnings.warn(f"the chat template prints a list of parts with its brackets and keys; {advice}", stacklevel=4)
+    prompt = render(template, variables | {"messages": marked})
+    shown = set(re.findall(rf"{MARK}\d+x", prompt.lower()))
+    for label, what in needed.items():
+        if label not in shown:
+            return f"drops {what}"
+    if any(_text_parts(message.get("content")) and repr(message["content"]) in prompt for message in marked):
+        return f"prints a list of parts with its brackets and keys; {ONE_STRING}"
+    for function, original in zip(_functions(marked), _functions(given), strict=True):
+        arguments = function.get("arguments")
+        was_decoded = arguments and isinstance(arguments, dict) and isinstance(original["arguments"], str)
+        if was_decoded and repr(arguments) in prompt:
+            return "prints a tool call's arguments as Python does"
+    return None
 
 
-def _open_ended(template: str, messages: list[dict[str, Any]], variables: dict[str, Any], field: str) -> str:
-    """Cuts the prompt at a mark behind the final text. A search for the text itself could find the template's own."""
+def _open_ended(template: str, messages: PlainChat, variables: dict[str, Any], field: str) -> str:
+    """Cuts the prompt at a mark after the final text. A search for the text itself could find it in the template."""
     final = plain_data(messages[-1])
     parts = _text_parts(final.get(field))
-    text = parts[-1]["text"] if parts else final.get(field)
+    holder, key = (parts[-1], "text") if parts else (final, field)
+    text: Any = holder.get(key)
     require(isinstance(text, str), f"the final message has no {field} to continue")
-    marked = f"{text}{MARK} "  # The space shows whether the template trims the text.
-    if parts:
-        parts[-1]["text"] = marked
-    else:
-        names = REASONING_FIELDS if field in REASONING_FIELDS else (field,)
-        final |= {name: marked for name in names if final.get(name) == text}
-
-    before, found, after = _render(template, [*messages[:-1], final], variables).rpartition(MARK)
+    for name in REASONING_FIELDS if key in REASONING_FIELDS else (key,):
+        holder[name] = f"{text}{MARK} "  # The space shows whether the template trims the text.
+    before, found, after = render(template, variables | {"messages": [*messages[:-1], final]}).rpartition(MARK)
     require(found and text.strip() in before, "the chat template changes the final message, so it cannot be continued")
     trims = not after.startswith(" ")
     return before.rstrip() if trims and text.strip() else before

@@ -13,7 +13,7 @@ from .tokenizer import Tokenizer
 
 ROLES = {"instruction": "system", "query": "query", "document": "document"}  # of each placeholder's message
 PLACEHOLDERS = {name: f"{{{name}}}" for name in ROLES}
-# A template that trims, escapes, cuts or tests its texts gives these away.
+# These texts reveal a template that trims, escapes, cuts or tests its inputs.
 AWKWARD = {name: f' \n<{name}> "É" & {"long " * 2000}\n ' for name in ROLES}
 
 

@@ -4,31 +4,34 @@ import pickle
 import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
+from refzoo.loaders.containers.folders import Folder
+from refzoo.loaders.containers.json_files import write_json
+from refzoo.loaders.containers.magic import refuse_failed_download
+from refzoo.loaders.containers.settings import Settings
 from refzoo.ops.errors import RefzooError, blame, require
 
-from ..containers.folders import Folder
-from ..containers.json_files import write_json
-from ..containers.magic import refuse_failed_download
-from ..containers.settings import Settings
-from .chat_template import probe
+from .chat_template import TemplateFailure, render, variable_names
 from .messages import MARK, GivenMessage, chat_text, plain_messages, plain_options
-from .token_counts import has_more_tokens
 
 BORROW = "give one with load(…, tokenizer=SOURCE) or --tokenizer"
 MAX_TOKENS_PER_CHARACTER = 6
+SLICE_CHARACTERS = 2**16
+TOKENS_PER_CUT = 128  # The halves of a word or an added token can take more tokens than it, but not this many more.
+# A byte-level vocabulary spells a visible byte as itself, and the others as the characters from U+0100 on.
+VISIBLE_BYTES = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+OTHER_BYTES = {0x100 + place: byte for place, byte in enumerate(sorted(set(range(0x100)) - set(VISIBLE_BYTES)))}
 
 
 class GgufRecord(NamedTuple):
-    """What a tokenizer's GGUF said, so that saving it can say again what is still true."""
+    """What a tokenizer's GGUF held, so that a save can write the same keys again."""
 
     pickled_keys: bytes  # As Python's strings, a large vocabulary would take six times the memory.
-    end_ids: tuple[int, ...]  # As they were loaded.
     implied_end_ids: tuple[int, ...]  # Those that llama.cpp's rules added to the list that refzoo wrote there.
 
     @property
@@ -62,12 +65,34 @@ class Tokenizer:
     def encode_framed(self, text: str) -> list[int]:
         """As `encode`, but a text that a template has already given its BOS or its end token gets no second one."""
         ids = self.encode(text, add_special_tokens=False)
-        before, after = framing(self.backend)
-        if ids[: len(before)] == before:
-            before = []
-        if self.is_ended(ids):
-            after = []
-        return before + ids + after
+        return self.opened(ids) + self.closing(ids)
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """The ids with the checkpoint's opening tokens, such as a BOS, in front, unless they are there already."""
+        before, _ = framing(self.backend)
+        return ids if ids[: len(before)] == before else before + ids
+
+    def closing(self, ids: Sequence[int]) -> list[int]:
+        """The tokens that the checkpoint puts after a text, or none if the ids already finish with an end token."""
+        _, after = framing(self.backend)
+        return [] if self.is_ended(ids) else after
+
+    def encode_continued(self, prompt: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As `encode_pair`, but the prompt's last spaces go with the continuation, since a word's token has them."""
+        whole = prompt + continuation
+        # Other white space goes along only where a token joins it to the continuation.
+        for stem in (prompt.rstrip(" ") or prompt, prompt.rstrip() or prompt):
+            first, second = self.encode_pair(stem, whole.removeprefix(stem))
+            if first + second == self.encode(whole, add_special_tokens=False):
+                return first, second
+        stem = prompt.rstrip(" ") or prompt
+        return self.encode_pair(stem, whole.removeprefix(stem))
+
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Two texts are tokenized as one, unless a token would then span both. Nothing is put around them."""
+        ids = self.encode(first, add_special_tokens=False)
+        whole = self.encode(first + second, add_special_tokens=False)
+        return ids, whole[len(ids) :] if whole[: len(ids)] == ids else self.encode_following(second)
 
     def encode_following(self, text: str) -> list[int]:
         """The ids of a text that follows other tokens. At a text's start, SentencePiece would add a space."""
@@ -88,9 +113,16 @@ class Tokenizer:
         return False
 
     def overflows(self, text: str, limit: int) -> bool:
-        """True if the text is sure to have over `limit` tokens. If not, it is short enough to encode and count."""
+        """True if the text is sure to have over `limit` tokens. If not, it is short enough to encode and count.
+
+        It counts a slice at a time, since tokenizing takes some hundred bytes of memory for each character.
+        """
         _require_text(text)
-        return has_more_tokens(self.backend, text, limit)
+        if len(text) <= SLICE_CHARACTERS:
+            return False
+        slices = (text[start : start + SLICE_CHARACTERS] for start in range(0, len(text), SLICE_CHARACTERS))
+        counts = (len(self.encode(part, add_special_tokens=False)) - TOKENS_PER_CUT for part in slices)
+        return any(total > limit for total in accumulate(counts))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool | None = None) -> str:
         """Special tokens are shown, unless the tokenizer takes their text for ordinary text, as Cohere's does."""
@@ -101,7 +133,10 @@ class Tokenizer:
             raise RefzooError("token ids must be a flat list of whole numbers, from 0") from None
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
-        """Each token as readable text. Neighbours that spell one character between them all show it, as "🦙 1/3"."""
+        r"""Each token as readable text.
+
+        Neighbours that spell one character between them all show it, as "🦙 1/3". A part alone shows as "\xf0\x9f".
+        """
         tokens = [int(token) for token in ids]
         texts: list[str] = []
         while len(texts) < len(tokens):
@@ -111,12 +146,13 @@ class Tokenizer:
     def _first_pieces(self, tokens: list[int]) -> list[str]:
         """The first token's text, with that of the neighbours which complete its last character."""
         alone = self.decode(tokens[:1], skip_special_tokens=False)
-        if "\ufffd" in alone:
+        name = self.backend.id_to_token(tokens[0]) or ""
+        if "\ufffd" in alone and "\ufffd" not in name:
             for count in range(2, len(tokens) + 1):
                 text = self.decode(tokens[:count], skip_special_tokens=False)
                 if "\ufffd" not in text:
                     return [f"{text} {part + 1}/{count}" for part in range(count)]
-        name = self.backend.id_to_token(tokens[0]) or ""
+            return [_token_bytes(name).decode(errors="backslashreplace")]
         return [name.replace("▁", " ") if "▁" in name else alone]  # Decoding drops a first token's space.
 
     def token_id(self, piece: str) -> int:
@@ -157,6 +193,9 @@ class Tokenizer:
         variables = plain_options({**self.named, **options})
         variables["add_generation_prompt"] = bool(add_generation_prompt) and not continued
         with blame(self.origin):
+            unread = options.keys() - variable_names(template) - {"tools", "documents"}  # `chat_text` checks those.
+            cause = f"unknown option {', '.join(sorted(unread))}: the chat template does not read it"
+            require(not unread, f"{cause}; correct the name, or leave it out")
             return chat_text(template, chat, variables, continued)
 
     def end_at_turns(self) -> None:
@@ -168,8 +207,9 @@ class Tokenizer:
         variables = plain_options(self.named) | {"add_generation_prompt": False}
         # Some templates have no such token, and a reply ends with the one that opens the next turn.
         for messages in ([question, reply], [question, reply, question]):
-            prompt = probe(self.chat_template, variables | {"messages": messages})
-            if prompt is None:
+            try:
+                prompt = render(self.chat_template, variables | {"messages": messages})
+            except TemplateFailure:
                 return  # The model still serves for plain text, and a chat will name the fault.
             end = self._closing_token(prompt.partition(MARK)[2])
             if end is not None:
@@ -177,10 +217,9 @@ class Tokenizer:
                 return
 
     def _closing_token(self, after_reply: str) -> int | None:
-        """Of the added tokens that follow at once, the first special one. Those before it are tags, as </answer>."""
+        """The first special token of the added ones that follow a reply. Any before it are tags, such as </answer>."""
         added = self.backend.get_added_tokens_decoder()
-        start = after_reply.lstrip()[:1000].encode(errors="replace").decode()
-        ids = self.encode(start, add_special_tokens=False)
+        ids = self.encode(after_reply.lstrip()[:1000], add_special_tokens=False)
         closing = list(takewhile(lambda token: token in added and added[token].content.strip(), ids))
         if not closing:
             return None
@@ -190,6 +229,13 @@ class Tokenizer:
         """The end tokens to save. Those that only a GGUF implied stay out, so that a round trip adds none."""
         implied = self.gguf.implied_end_ids if self.gguf else ()
         return [int(end) for end in self.end_ids if end not in implied]
+
+
+def _token_bytes(name: str) -> bytes:
+    """For SentencePiece's token of one byte, such as <0xF0>, or any token of a byte-level vocabulary."""
+    if name.startswith("<0x"):
+        return bytes.fromhex(name[3:5])
+    return name.translate(OTHER_BYTES).encode("latin-1")
 
 
 def _require_text(text: str) -> None:
@@ -249,7 +295,8 @@ def with_settings(tokenizer: Tokenizer, folder: Folder) -> Tokenizer:
     eos = tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))
     ends = [*tokenizer.end_ids, eos, *_named_end_ids(folder)]
     tokenizer.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
-    tokenizer.end_at_turns()
+    with blame(folder):
+        tokenizer.end_at_turns()
     return tokenizer
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
+from refzoo.loaders.containers.settings import Settings
+from refzoo.loaders.containers.sources import Gguf
 from refzoo.ops.errors import blame, require
 
-from ..containers.settings import Settings
-from ..containers.sources import Gguf
 from .end_tokens import END_ROLES, llama_cpp_ends
 from .gguf_backends import ADDED_TYPES, WHOLE_JSON, Vocabulary, byte_level_backend, sentencepiece_backend
 from .pre_tokenizers import PRE_TOKENIZERS, exact_name, nearest_name
-from .tokenizer import BORROW, GgufRecord, Tokenizer, framing
+from .tokenizer import GgufRecord, Tokenizer, framing
 
 __all__ = ["PRE_TOKENIZERS", "byte_level_backend", "read_tokenizer", "sentencepiece_backend", "tokenizer_metadata"]
 
@@ -26,8 +26,6 @@ OWN_END_IDS = "refzoo.end_token_ids"
 SPLITS_SPECIAL = "refzoo.split_special_tokens"
 ROLE_KEYS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 DEFAULT_EOS_IDS = {"llama": 2, "gpt2": 11}  # llama.cpp assumes these where a file names no end token.
-# A tokenizer.json does not tell these types apart.
-COARSER_TYPES = {TokenType.UNUSED: TokenType.NORMAL, TokenType.UNKNOWN: TokenType.CONTROL}
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -45,19 +43,16 @@ def read_tokenizer(file: Gguf) -> Tokenizer:
             other_templates={name: templates.get(name, str) for name in templates.values if name != "systemone"},
         )
         tokenizer.backend.encode_special_tokens |= metadata.get(SPLITS_SPECIAL, bool, False)
-        if vocabulary.kind == "gpt2" and not vocabulary.keys.get("pre", str, "") and WHOLE_JSON not in metadata:
-            cause = f"{file} names no pre-tokenizer (tokenizer.ggml.pre), so like llama.cpp refzoo uses `default`"
-            warnings.warn(f"{cause}, which may not suit the model; if you have its tokenizer, {BORROW}", stacklevel=2)
 
         found = [tokenizer.backend.token_to_id(text) for text in _end_texts(vocabulary)]
         eos = tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))
         stated = [eos, *metadata.get(OWN_END_IDS, list)] if OWN_END_IDS in metadata else found
-    tokenizer.end_ids = tuple(dict.fromkeys(end for end in stated if type(end) is int))
-    tokenizer.end_at_turns()
+        tokenizer.end_ids = tuple(dict.fromkeys(end for end in stated if type(end) is int))
+        tokenizer.end_at_turns()
     implied = tuple(end for end in found if end is not None and end not in tokenizer.end_ids)
     tokenizer.end_ids += implied
     keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
-    tokenizer.gguf = GgufRecord(pickle.dumps(keys), tokenizer.end_ids, implied)
+    tokenizer.gguf = GgufRecord(pickle.dumps(keys), implied)
     return tokenizer
 
 
@@ -72,20 +67,22 @@ def _end_texts(vocabulary: Vocabulary) -> list[str]:
 
 
 def tokenizer_metadata(tokenizer: Tokenizer, rows: int, sentencepiece_kind: str = "llama") -> dict[str, Any]:
-    """The keys for an embedding of `rows` rows, with all that the tokenizer's own GGUF said and that is still true."""
+    """The keys for an embedding of `rows` rows, keeping those of the tokenizer's own GGUF if it is unchanged."""
     text = tokenizer.backend.to_str()
     original = Vocabulary(Settings(tokenizer.gguf.keys)) if tokenizer.gguf else None
+    rewritten = (TEMPLATE, *(f"{GGML}{key}_token_id" for key in ROLE_KEYS.values()))
+    keys = original.metadata.values if original else {}
+    kept = {key: value for key, value in keys.items() if not key.startswith(rewritten)}
     fits = original and len(original.tokens) == rows and original.kind in ("gpt2", sentencepiece_kind)
     if original and fits and original.backend().to_str() == text:
-        stale = (TEMPLATE, *(f"{GGML}{key}_token_id" for key in ROLE_KEYS.values()))
-        metadata = {key: value for key, value in original.metadata.values.items() if not key.startswith(stale)}
+        metadata = dict(kept)
     else:
         metadata = _vocabulary_metadata(tokenizer, text, rows, sentencepiece_kind, original)
         if original:
-            metadata |= _surviving_ids(original, metadata[f"{GGML}tokens"])
-            _keep_finer_types(original, metadata[f"{GGML}tokens"], metadata[f"{GGML}token_type"])
-            _warn_of_lost_keys(original, metadata)
+            metadata |= _surviving_ids(kept, original.tokens, metadata[f"{GGML}tokens"])
     metadata |= _role_metadata(tokenizer)
+    if lost := [key for key in kept if key not in metadata]:
+        warnings.warn(f"the tokenizer has changed since it was read, so {', '.join(lost)} is left out", stacklevel=2)
     _match_end_ids(metadata, tokenizer)
     if tokenizer.backend.encode_special_tokens and metadata[f"{GGML}model"] != "bpe":  # That kind always does so.
         cause = "llama.cpp has no key for split_special_tokens"
@@ -111,11 +108,10 @@ def _role_metadata(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _match_end_ids(metadata: dict[str, Any], tokenizer: Tokenizer) -> None:
-    """Drops the role of an end token that the user took away, and gives one to those that llama.cpp would pass."""
-    removed = set(tokenizer.gguf.end_ids if tokenizer.gguf else ()) - set(tokenizer.end_ids)
+    """Makes llama.cpp stop at the tokenizer's end tokens, by removing roles from tokens and giving them to others."""
     for role in END_ROLES:
-        if role != "eos" and metadata.get(f"{GGML}{role}_token_id") in removed:
-            del metadata[f"{GGML}{role}_token_id"]
+        if role != "eos" and metadata.get(f"{GGML}{role}_token_id") not in tokenizer.end_ids:
+            metadata.pop(f"{GGML}{role}_token_id", None)
 
     vocabulary = Vocabulary(Settings(metadata))
     known = _end_texts(vocabulary)
@@ -125,30 +121,10 @@ def _match_end_ids(metadata: dict[str, Any], tokenizer: Tokenizer) -> None:
     metadata.update(zip(free_keys, passed, strict=False))
 
 
-def _surviving_ids(original: Vocabulary, tokens: list[str]) -> dict[str, int]:
-    """The ids by role, such as `fim_pre_token_id`, that still stand for the same text."""
-    kept = {}
-    for key, index in original.keys.values.items():
-        role = key.removesuffix("_token_id")
-        if role == key or role in ROLE_KEYS.values() or type(index) is not int:
-            continue
-        if 0 <= index < min(len(tokens), len(original.tokens)) and tokens[index] == original.tokens[index]:
-            kept[GGML + key] = index
-    return kept
-
-
-def _keep_finer_types(original: Vocabulary, tokens: list[str], types: np.ndarray) -> None:
-    for index, (text, was) in enumerate(zip(original.tokens[: len(tokens)], original.types, strict=False)):
-        if was in COARSER_TYPES and tokens[index] == text and types[index] == COARSER_TYPES[was]:
-            types[index] = was
-
-
-def _warn_of_lost_keys(original: Vocabulary, metadata: dict[str, Any]) -> None:
-    roles = [f"{GGML}{key}_token_id" for key in ROLE_KEYS.values()]
-    rewritten = (TEMPLATE, f"{GGML}add_bos_token", f"{GGML}add_eos_token", *roles)
-    lost = [key for key in original.metadata.values if key not in metadata and not key.startswith(rewritten)]
-    if lost:
-        warnings.warn(f"the tokenizer has changed since it was read, so {', '.join(lost)} is left out", stacklevel=2)
+def _surviving_ids(keys: dict[str, Any], old_tokens: list[str], tokens: list[str]) -> dict[str, int]:
+    """The keys such as `fim_pre_token_id` whose ids still stand for the same text."""
+    ids = {key: index for key, index in keys.items() if key.endswith("_token_id") and type(index) is int}
+    return {key: index for key, index in ids.items() if tokens[index : index + 1] == old_tokens[index : index + 1]}
 
 
 def _vocabulary_metadata(

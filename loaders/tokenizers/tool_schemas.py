@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -34,9 +35,10 @@ def function_schema(function: Callable[..., object]) -> Schema:
             "description": summary.strip(),
             "parameters": _parameters(function, hints, _argument_texts(sections.get("Args", ""))),
         }
-        result = _result(hints, sections.get("Returns", ""))
-        if result is not None:
-            described["return"] = result
+        with suppress(KeyError, RefzooError):  # The model never writes a result, so its type need not have a schema.
+            described["return"] = _type_schema(hints["return"])
+            if sections.get("Returns", "").startswith("\n"):
+                described["return"]["description"] = sections["Returns"].strip()
         return {"type": "function", "function": described}
 
 
@@ -58,21 +60,8 @@ def _parameters(function: Callable[..., object], hints: dict[str, object], texts
     return schema
 
 
-def _result(hints: dict[str, object], text: str) -> Schema | None:
-    """The model never writes a result, so one that JSON cannot describe is left out."""
-    if "return" not in hints:
-        return None
-    try:
-        schema = _type_schema(hints["return"])
-    except RefzooError:
-        return None
-    if text.startswith("\n"):
-        schema["description"] = text.strip()
-    return schema
-
-
 def _argument_texts(section: str) -> dict[str, str]:
-    """A line goes on from the one before unless it names an argument, at no deeper an indent."""
+    """Each argument's description. A line that is indented further, or names no argument, continues the last one."""
     texts: dict[str, str] = {}
     name = None
     indent = 0

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import GPU, IS_SIMULATED, REQUEST, TEXTS, close, nmse, noise, outputs, same_json
 from refzoo import plots
-from refzoo.goldens.diagnosis import Diagnosis, Outcome
-from refzoo.goldens.mistakes import MISTAKES
-from refzoo.goldens.precision import true_float32
+from refzoo.goldens.diagnose.diagnosis import Diagnosis, Outcome
+from refzoo.goldens.diagnose.mistakes import MISTAKES
+from refzoo.goldens.record.precision import true_float32
 from refzoo.loaders import memory
 from refzoo.loaders.families import FAMILIES
 from refzoo.ops import RMSNorm
@@ -36,7 +36,7 @@ SPLITS = {
 SPEECH_SPLIT = {"": GPU, "model.*coder.layers.0": "cpu", "model.decoder.proj": OTHER_GPU, "*.pos_emb": "cpu"}
 PROMPTS = [[5, 6, 7, 8, 9], [300], [1, 2]]
 LABELLED = [{"text": text, "label": label} for text, label in zip(TEXTS, "aba", strict=True)]
-SPOKEN = [{"audio": noise(6_900 + 3_200 * seed, seed), "sample_rate": 16_000, "text": "It is"} for seed in (0, 1)]
+SPOKEN = [{"audio": noise(6_900 + 3_200 * seed, seed), "language": "en", "text": "It is"} for seed in (0, 1)]
 GOLDEN_INPUTS = {
     "text": {"prompt": "It is what", "steps": 1},
     "decision": {"request": REQUEST | {"questions": {"angry": REQUEST["questions"]["angry"]}}},
@@ -153,10 +153,15 @@ def test_it_trains_to_the_cpus_weights(pair, tmp_path, architecture, method, tas
     assert nmse(*(outputs(refzoo.load(run.output)) for run in (result, expected))) < 1e-7
 
 
-def test_a_source_is_trained_where_it_is_told(tiny, tmp_path, monkeypatch):
+def test_a_source_is_trained_where_it_is_told(tiny, tmp_path):
     seen = set()
-    monkeypatch.setattr(RMSNorm, "forward", lambda self, x, plain=RMSNorm.forward: seen.add(x.device) or plain(self, x))
-    refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / "out", epochs=1, device={"": GPU}, gpu_layers=2)
+
+    def note(module, inputs):
+        if isinstance(module, RMSNorm):
+            seen.add(inputs[0].device)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        refzoo.finetune(tiny("qwen3"), CHATS, tmp_path / "out", epochs=1, device={"": GPU}, gpu_layers=2)
     assert set(map(str, seen)) == {"cpu", GPU}
 
 
@@ -179,6 +184,15 @@ def test_a_launcher_refuses_a_spread_model(pair, tiny, monkeypatch):
     for model, options in ((pair("qwen3", "split")[1], {}), (tiny("qwen3"), {"device": "auto"})):
         with pytest.raises(refzoo.RefzooError, match="each process of a launcher has one device"):
             refzoo.evaluate(model, CHATS, shared=True, **options)
+
+
+@pytest.mark.parametrize("split", ["whole", "split"])  # Autograd has a thread for only one simulated GPU.
+def test_attribution_under_a_control_vector(pair, split):
+    def shares(model):
+        with refzoo.patch(model.module, refzoo.control_vector(model, PROMPTS[0], PROMPTS[1:]).patch(0.5)):
+            return refzoo.logit_attribution(model, PROMPTS, 7).heads
+
+    close(*map(shares, pair("qwen3_5_moe", split)), 1e-4)
 
 
 @every_split

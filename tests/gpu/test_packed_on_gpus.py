@@ -12,7 +12,6 @@ import simulated_gpu
 from helpers import GPU, IS_SIMULATED, needs_simulation, nmse, outputs, random_blocks, stored_blocks
 from refzoo.fast.cuda import gpu_matrix
 from refzoo.fast.cuda.gpu_matrix import KINDS, GpuMatrix
-from refzoo.fast.cuda.graph_step import GraphStep
 from refzoo.ops.blocks import block_size, dequantize
 from training_data import CHATS
 
@@ -133,11 +132,12 @@ def test_lora_goldens_and_saving(small, tmp_path):
 def test_a_packed_token_takes_at_most_twice_the_dense_operations(small, dtype):
     @torch.inference_mode()
     def operations(packed):
-        step = GraphStep(refzoo.load(small, GPU, dtype, packed).module, [1], 2)
+        model = refzoo.load(small, GPU, dtype, packed, cuda_graph=True)
+        step = model._step(model.module, [1], 2)
         token = torch.tensor([[5]], device=GPU)
         step(token)
         simulated_gpu.counts.clear()
-        step.forward(token)
+        model.module(token, cache=step.cache)
         assert set(simulated_gpu.counts) == {"operations"}
         return simulated_gpu.counts["operations"]
 
@@ -158,13 +158,15 @@ def test_a_prefill_unpacks_a_matrix_in_one_piece(tmp_path, kernels, monkeypatch)
 
 
 @pytest.mark.parametrize("operator", ["packed_product", "unpack"])
-def test_a_kernel_that_disagrees_gives_way(small, kernels, unchecked, monkeypatch, operator):
+def test_a_kernel_that_disagrees_falls_back(small, kernels, unchecked, monkeypatch, operator):
     real = getattr(torch.ops.refzoo, operator)
     monkeypatch.setattr(torch.ops.refzoo, operator, lambda *arguments: real(*arguments) * 1.001)
     packed = refzoo.load(small, GPU, packed=True, cuda_graph=True)
     with (
         pytest.warns(UserWarning, match="the Triton kernel for Q8_0 disagrees with the plain path"),
-        pytest.warns(UserWarning, match="cuda_graph gives way to the modules: no CUDA kernel serves the packed Q8_0"),
+        pytest.warns(
+            UserWarning, match="cuda_graph falls back to the plain modules: no CUDA kernel serves the packed Q8_0"
+        ),
     ):
         generated = packed.generate([5, 6], 3, top_logprobs=1)
     assert generated.logprobs == pytest.approx(
@@ -172,7 +174,7 @@ def test_a_kernel_that_disagrees_gives_way(small, kernels, unchecked, monkeypatc
     )
 
 
-def test_without_triton_it_gives_way(small, unchecked, monkeypatch):
+def test_without_triton_it_falls_back(small, unchecked, monkeypatch):
     monkeypatch.delitem(sys.modules, "refzoo.fast.cuda.kernels")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(UserWarning, match=r"the Triton kernel for Q8_0 cannot run \(ModuleNotFoundError"):

@@ -57,10 +57,9 @@ def test_gpu_layers_count_as_in_llama_cpp(deep, count, on_gpu):
 def test_two_gpus_share_the_layers_by_their_free_memory(deep, free):
     free(3 * 10**9, 10**9)
     model = refzoo.load(deep, gpu_layers=10)
-    shown = (
-        "model.embed_tokens, model.layers.0–18 on cpu; model.layers.19–26 on sim:0; "
-        "model.layers.27, model.norm, lm_head on sim:1"
-    )
+    assert paths_on(model, "sim:0") == layers(19, 27)
+    assert paths_on(model, "sim:1") == layers(27, 28) + OUTPUT
+    shown = "cpu and sim:0 and sim:1"
     assert shown in repr(model)
     assert shown in model._repr_html_()
     assert refzoo.load(deep, model.devices).devices == model.devices
@@ -132,7 +131,7 @@ def test_auto_fills_the_gpus_in_turn_and_leaves_room(deep, free):
     assert paths_on(model, "sim:1") == layers(3, 5)
     assert paths_on(model, "cpu") == layers(5, 28) + OUTPUT
     free(10**9, 10**9)
-    assert set(map(str, refzoo.load(deep, "AUTO").devices.values())) == {"sim:0"}
+    assert set(map(str, refzoo.load(deep, "auto").devices.values())) == {"sim:0"}
 
 
 def test_memory_is_checked_for_each_device(deep, free, monkeypatch):
@@ -146,8 +145,8 @@ def test_memory_is_checked_for_each_device(deep, free, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device": {"model.layers.*": GPU}}, "nothing is said of model.embed_tokens"),
-        ({"device": {"": GPU, "model.layer.0": "cpu"}}, "'model.layer.0' matches nothing; close to it: model.layers.0"),
+        ({"device": {"model.layers.*": GPU}}, "no device is given for model.embed_tokens"),
+        ({"device": {"": GPU, "model.layer.0": "cpu"}}, "'model.layer.0' matches nothing"),
         ({"device": {"": GPU, "model.layers.0.mlp": "cpu"}}, "model.layers.0.mlp cannot be on cpu by itself"),
         ({"device": {"": "disk"}}, "must be cpu, cuda or cuda:N, not 'disk'"),
         ({"device": f"{GPU},cpu"}, "gives the whole model two devices"),

@@ -29,7 +29,6 @@ def expected(key):
     return load_file(FAMILY / "logits.safetensors")[key]
 
 
-@pytest.mark.filterwarnings("ignore:Qwen advises")
 @each("moe", "moe_mixed", "sliding", "mistral", "longrope", "qwen2")
 def test_generation(case, device):
     is_long = "longrope" in case["model"] and len(case["prompt_ids"]) > 256
@@ -76,6 +75,6 @@ def test_classifying(case, device):
     model = load(case["model"], device)
     assert model.input_ids(case["text"]) == case["input_ids"]
     close(model.logits(case["text"]), torch.tensor(case["logits"]), BOUND)
-    probabilities = model.classify([case["text"], "A text of another length."])[0]
+    probabilities = model.classify([case["text"], "A text of another length."])[0].float()
     close(probabilities, torch.tensor(case["probabilities"]), BOUND)
     assert model.labels[probabilities.argmax()] == case["label"]

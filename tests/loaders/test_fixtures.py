@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import DEVICES, FIXTURES, cases, close, needs_fixtures, same_json
 from media import write_audio
-from refzoo.loaders.tokenizers.embedding_end import mend_end_token
+from refzoo.loaders.tokenizers.embedding_end import fix_end_token
 from refzoo.loaders.weights import skeleton
 from refzoo.models import EmbedderConfig, RerankerConfig
 from refzoo.tiny_models import tiny_model
@@ -38,7 +38,6 @@ DUMP_NAMES = {
 load = cache(refzoo.load)
 
 
-@pytest.mark.filterwarnings("ignore:Qwen advises")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", cases("qwen3/cases.json"))
 def test_qwen3(case, device):
@@ -68,7 +67,7 @@ def test_the_heads_rows_have_the_published_lengths_in_qwens_vocabulary():
     reranker = refzoo.RerankModel(skeleton(RerankerConfig(backbone=backbone)), tokenizer)
     assert len(reranker.input_ids("What is the capital of China?", "The capital of China is Beijing.")) == 85
     with pytest.warns(UserWarning, match="appends no end token"):
-        mend_end_token(tokenizer)
+        fix_end_token(tokenizer)
     embedder = refzoo.EmbeddingModel(skeleton(EmbedderConfig(backbone=backbone)), tokenizer)
     ids = embedder.input_ids("What is the capital of China?", "query")
     assert (len(ids), ids[-1]) == (27, 151643)

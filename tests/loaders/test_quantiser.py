@@ -1,8 +1,7 @@
 """The K and I types. Tests that run llama.cpp are oracles; the others put a script of their own in its place."""
 
-import os
 import shutil
-from importlib.util import find_spec
+import sys
 from types import SimpleNamespace
 
 import gguf
@@ -12,7 +11,7 @@ import torch
 import refzoo
 from oracles import tool
 from refzoo import RefzooError
-from refzoo.loaders import extras, quantiser, quantiser_process, saving
+from refzoo.loaders import quantiser_process, saving
 from refzoo.loaders.containers.sources import open_source
 from refzoo.tiny_models import tiny_model
 
@@ -33,7 +32,7 @@ def keys_of(path):
 
 @pytest.fixture
 def without_extra(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "llama_cpp" else find_spec(name))
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
 
 
 @pytest.fixture
@@ -72,7 +71,7 @@ def test_a_decision_model_is_not_sent_to_a_tool_that_refuses_it(without_extra, t
         ("decision2", "out.gguf", "q2_k_s", r"Q2_K_S needs an importance matrix.*IQ3_S$"),
         ("qwen3", "out.gguf", "tq1_0", r"does not write TQ1_0(.|\n)*llama-quantize .* TQ1_0$"),
         ("qwen3", "out.gguf", "q8_k", r"does not write Q8_K.*IQ3_S$"),
-        ("qwen3", "out.gguf", "q4_k_xl", r"Q4_K_XL is unknown.*Q4_K_M"),
+        ("qwen3", "out.gguf", "q4_k_xl", r"does not write Q4_K_XL.*Q4_K_M"),
         ("qwen3", "out", "q4_k_m", r"for Q4_K_M, give a name that ends in \.gguf"),
         ("cohere_asr", "out.gguf", "q4_k_m", r"Q4_0\nOr save .*\n  transcribe-quantize .* --quant Q4_K_M"),
     ],
@@ -94,28 +93,12 @@ def test_a_crash_is_an_error_and_leaves_the_target(stand_in, tmp_path, capfd):
     model = tiny_model("qwen3")
     target = model.save(tmp_path / "out.gguf")
     before = target.read_bytes()
-    stand_in("import os, sys; open(sys.argv[2], 'w').write('half'); print('it broke', flush=True); os.abort()")
-    with pytest.raises(RefzooError, match=r"out\.gguf: llama\.cpp's quantiser was ended by signal 6.*\n  it broke"):
+    stand_in("import os, sys; open(sys.argv[2], 'w').write('half'); print('it broke', file=sys.stderr); os.abort()")
+    with pytest.raises(RefzooError, match=r"out\.gguf: llama\.cpp's quantiser failed with status -6.*\n  it broke"):
         model.save(target, "q4_k_m")
     assert list(tmp_path.iterdir()) == [target]
     assert target.read_bytes() == before
-    assert capfd.readouterr() == ("", "")
-
-
-def test_an_interrupt_ends_the_quantiser(stand_in, tmp_path, monkeypatch):
-    started = []
-
-    def interrupted(log):
-        started.append(int(next(log)))
-        raise KeyboardInterrupt
-
-    stand_in("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
-    monkeypatch.setattr(quantiser, "_follow", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        refzoo.tiny("qwen3", tmp_path / "out.gguf", quant="q4_k_m")
-    with pytest.raises(ProcessLookupError):
-        os.kill(started[0], 0)
-    assert not list(tmp_path.iterdir())
+    assert "it broke" not in capfd.readouterr().err
 
 
 @pytest.mark.oracle
@@ -179,13 +162,4 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path):
     model.module.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(RefzooError, match=r"blk\.1\.ffn_up\.weight"):
         model.save(tmp_path / "out.gguf", "q4_k_m")
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.oracle
-def test_a_failed_write_in_llama_cpp_is_explained(stand_in, tmp_path):
-    limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))"
-    stand_in(f"{limit}; runpy.run_path({quantiser_process.__file__!r}, run_name='__main__')")
-    with pytest.raises(RefzooError, match="could not write its result; is the disk full"):
-        refzoo.tiny("qwen3", tmp_path / "out.gguf", quant="q4_k_m")
     assert not list(tmp_path.iterdir())

@@ -45,7 +45,7 @@ def test_a_quantisation_chooses_its_file(tiny, tmp_path):
         shutil.copy(tiny("qwen3", quant), tmp_path / f"{name}.gguf")
     assert refzoo.inspect(f"{tmp_path}:f16")["source"].endswith("m-F16.gguf")
     for source in (tmp_path, f"{tmp_path}:Q4_K_M"):
-        with pytest.raises(RefzooError, match=r":BF16, .*:F16, .*:Q8_0"):
+        with pytest.raises(RefzooError, match=r"m-BF16\.gguf, m-F16\.gguf, m-Q8_0\.gguf"):
             refzoo.load(source)
 
 
@@ -113,12 +113,12 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, factor):
         ("qwen3", "config.json", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
         ("qwen3", "config.json", {"rope_scaling": {"type": "longrope"}}, "short_factor"),
         ("qwen3", "config.json", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
-        ("qwen3", "config.json", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
+        ("qwen3", "config.json", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("qwen3", "config.json", {"hidden_act": "gelu"}, "hidden_act"),
         ("qwen3", "config.json", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("qwen3", "config.json", {"hidden_size": "256"}, "hidden_size must be"),
         ("qwen3", "config.json", {"num_hidden_layers": 10**9}, "layers"),
-        ("qwen3", "config.json", {"refzoo": {"format_version": 2}}, "newer refzoo"),
+        ("qwen3", "config.json", {"refzoo": {"format_version": 99}}, "newer refzoo"),
         ("decision2", "config.json", {"adapter": {"config": "x"}}, "adapter that names no base"),
         ("decision2", "config.json", {"model_config": "../x.json"}, "outside"),
         ("decision2", "backbone/config.json", {"model_type": "gemma"}, "gemma"),
@@ -249,6 +249,6 @@ def test_a_window_that_its_own_runtime_ignores_is_ignored_with_a_warning(tiny, f
     file = edit_gguf(tiny("qwen3", "f32"), tmp_path / "edited.gguf", {"qwen3.attention.sliding_window": 2})
     switched_off = folder("qwen3")
     edit_json(switched_off / "config.json", sliding_window=2, layer_types=["full_attention", "sliding_attention"])
-    for source in (file, switched_off):
-        with pytest.warns(UserWarning, match="window"):
-            assert refzoo.load_config(source).sliding_window is None
+    assert refzoo.load_config(switched_off).sliding_window is None
+    with pytest.warns(UserWarning, match="window"):
+        assert refzoo.load_config(file).sliding_window is None

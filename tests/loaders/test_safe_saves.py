@@ -3,11 +3,12 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
-import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,9 +19,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import refzoo
 from helpers import edit_gguf, edit_json
 from refzoo import RefzooError
-from refzoo.loaders.containers import journal, scratch
 from refzoo.loaders.containers.atomic import replacing_file, replacing_folder
-from refzoo.loaders.containers.folders import Folder
 from refzoo.loaders.containers.gguf_writer import plain_entry, write_gguf
 from refzoo.tiny_models import tiny_model
 
@@ -146,57 +145,58 @@ def killed_at(count, work):
         return reached
 
 
-def test_a_kill_at_any_rename_leaves_the_old_files_or_the_new(tmp_path):
-    outcomes = []
+def test_after_a_kill_at_any_rename_the_error_finds_the_old_files(tmp_path):
+    outcomes = set()
     for count in itertools.count():
         root = fill(tmp_path / str(count), OLD)
         if not killed_at(count, partial(save_files, root)):
             break
         assert "config.json" not in visible(root) or visible(root) in (OLD, SAVED)
-        assert "config.json" in Folder(root)
-        outcomes.append(visible(root))
-        save_files(root)
-        assert {name: content for name, content in contents(root).items() if content} == SAVED
-    assert outcomes == [OLD] * 8 + [SAVED]
-
-
-def test_a_kill_during_the_recovery_is_recovered_from(tmp_path):
-    cut = fill(tmp_path / "cut", OLD)
-    assert killed_at(7, partial(save_files, cut))
-    for count in itertools.count():
-        root = shutil.copytree(cut, tmp_path / str(count))
-        reached = killed_at(count, partial(journal.recover, root))
-        journal.recover(root)
-        assert visible(root) == OLD
-        if not reached:
-            break
-    assert count > 5
-
-
-@pytest.mark.parametrize("command", [refzoo.load, refzoo.inspect, refzoo.load_tokenizer])
-def test_the_next_command_brings_a_model_back(tiny, folder, command):
-    root = folder("decision2")
-    files = contents(tiny("qwen3"))
-
-    def save():  # PyTorch's threads do not survive a fork, so the child copies files.
-        with replacing_folder(root) as new:
-            fill(new, files)
-
-    assert killed_at(8, save)
-    assert not (root / "config.json").exists()
-    command(root)
-    assert contents(root) == contents(tiny("decision2"))
-
-
-def test_a_live_save_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "PATIENCE_SECONDS", 0.02)
-    root = fill(tmp_path, OLD)
-    with stopped_at(6, partial(save_files, root)):
         before = contents(root)
-        for command in (refzoo.load, refzoo.inspect, save_files):
-            with pytest.raises(RefzooError, match="another process is saving"):
+        for command in (refzoo.load, refzoo.inspect, refzoo.load_tokenizer):
+            with pytest.raises(RefzooError, match="was killed") as refusal:
                 command(root)
         assert contents(root) == before
+        with pytest.raises(RefzooError, match="was killed"):
+            save_files(root)
+        advice, place = re.search(r"(model is|any files) in ([^; ]+)", str(refusal.value)).groups()
+        rest = visible(root) if advice == "any files" else {"notes": visible(root)["notes"]}
+        assert contents(Path(place)) | rest == OLD
+        outcomes.add(advice)
+    assert outcomes == {"model is", "any files"}
+    assert contents(root) == SAVED
+
+
+@pytest.mark.parametrize("failure", [OSError("no space"), KeyboardInterrupt()])
+def test_a_failure_at_any_rename_leaves_the_old_files(tmp_path, monkeypatch, failure):
+    def rename(*paths):
+        if next(renames) == count and paths[0].name != ".refzoo-saving":
+            raise failure
+        os.rename(*paths)
+
+    monkeypatch.setattr(os, "replace", rename)
+    root = fill(tmp_path, OLD)
+    for count in itertools.count():
+        renames = itertools.count()
+        with suppress(RefzooError, KeyboardInterrupt):
+            save_files(root)
+            break
+        assert contents(root) == OLD, count
+    assert count
+    assert contents(root) == SAVED
+
+
+@pytest.mark.parametrize("replacing", [replacing_file, replacing_folder])
+def test_only_a_failed_write_is_blamed_on_the_output(tmp_path, replacing):
+    for error, message in (
+        (RefzooError("rows.jsonl, line 2: no text"), "rows.jsonl, line 2: no text"),
+        (FileNotFoundError(2, "No such file", "rows.jsonl"), "rows.jsonl: No such file"),
+        (OSError(28, "No space"), f"{tmp_path / 'out'}: No space"),
+    ):
+        with pytest.raises(RefzooError) as refusal, replacing(tmp_path / "out"):
+            raise error
+        assert str(refusal.value) == message
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_next_write_sweeps_only_what_a_dead_writer_left(tmp_path):
@@ -204,49 +204,13 @@ def test_the_next_write_sweeps_only_what_a_dead_writer_left(tmp_path):
         with replacing_file(tmp_path / "out" / name) as file:
             file.write_bytes(name.encode())
 
-    fill(tmp_path, {"theirs/lock": b"", "theirs/notes": b"mine", "out/.refzoo-released.tmp/old-0": b"weights"})
+    fill(tmp_path, {"theirs/lock": b"", "theirs/work/notes": b"mine", "out/.refzoo-released.tmp/old-0": b"weights"})
     (tmp_path / "out/.refzoo-link.tmp").symlink_to(tmp_path / "theirs")
-    with stopped_at(1, partial(write, "first")):
+    with stopped_at(0, partial(write, "first")):
         write("second")
         assert b"first" in contents(tmp_path).values()
-        assert Folder(tmp_path / "out").glob("*/*") == []
     write("third")
     assert set(contents(tmp_path).values()) == {b"", b"mine", b"weights", b"second", b"third"}
-
-
-def test_without_locks_the_error_gives_commands_that_work(tmp_path, monkeypatch):
-    root = fill(tmp_path / "my $model", OLD)
-    assert killed_at(7, partial(save_files, root))
-    monkeypatch.setattr(journal, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(scratch, "_lock", lambda file: "unknown")
-    with pytest.raises(RefzooError, match="unfinished") as refusal:
-        refzoo.load(root)
-    subprocess.run(str(refusal.value).partition("\n")[2], shell=True, check=True, cwd=tmp_path)
-    assert contents(root) == OLD
-    save_files(root)
-    assert contents(root) == SAVED
-
-
-def test_a_journal_cannot_reach_outside_its_folder(tmp_path):
-    root = fill(tmp_path / "model", OLD)
-    assert killed_at(7, partial(save_files, root))
-    fill(tmp_path, {"victim": b"mine", "elsewhere/weights": b"mine"})
-    edit_json(root / journal.JOURNAL / journal.ARRIVING, names=["../victim", str(tmp_path / "victim"), "a/weights"])
-    shutil.rmtree(root / "a")
-    (root / "a").symlink_to(tmp_path / "elsewhere")
-    before = contents(tmp_path)
-    with pytest.raises(RefzooError, match="leads outside"):
-        refzoo.load(root)
-    assert contents(tmp_path) == before
-
-
-def test_recovery_never_overwrites_what_came_after_the_kill(tmp_path):
-    root = fill(tmp_path, OLD)
-    assert killed_at(7, partial(save_files, root))
-    before = contents(fill(root, {"config.json": b"later"}))
-    with pytest.raises(RefzooError, match=r"config\.json came here afterwards"):
-        refzoo.load(root)
-    assert contents(root) == before
 
 
 @pytest.mark.parametrize("dangling", [False, True])

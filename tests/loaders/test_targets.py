@@ -63,6 +63,6 @@ def test_another_tokenizer_is_spared(tiny, tokenizer_alone, name, old, new):
 )
 def test_a_target_that_no_path_can_spell_is_refused(write, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(RefzooError, match=r"no path can hold|a path cannot hold"):
+    with pytest.raises(RefzooError, match=r"no path can hold"):
         write(name)
     assert list(tmp_path.iterdir()) == []

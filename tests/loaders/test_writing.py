@@ -16,6 +16,7 @@ from refzoo.loaders.containers import gguf_writer
 from refzoo.loaders.families import FAMILIES
 from refzoo.models import LlamaConfig
 from refzoo.ops import GatedDeltaNet, Llama3Scaling, OffsetRMSNorm, RopeConfig, Yarn
+from refzoo.ops.grids import quantize_q6_k
 from refzoo.tiny_models import tiny_model
 
 TEXT = "  Ünïcode e\u0301 12345 <|im_end|> <|en|>\n\tit's 東京"
@@ -40,14 +41,14 @@ def round_as_a_gguf_does(module):
             part.A_log.data = part.A_log.data.exp().log()
 
 
-@pytest.mark.filterwarnings("ignore:llama.cpp", "ignore:transformers turns", "ignore:no other runtime")
+@pytest.mark.filterwarnings("ignore:llama.cpp", "ignore:no other runtime")
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [
         *((name, {}) for name in ARCHITECTURES),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "rope": RopeConfig(width=48, scale=0.25)}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rope": RopeConfig(scale=0.25)}),
         ("llama", {"rope": RopeConfig(base=5e5, llama3=Llama3Scaling(8.0, 100, 2.0, 3.0))}),
-        ("qwen3", {"rope": RopeConfig(yarn=Yarn(4.0, 2048, 16.0, 2.0, truncate=False))}),
+        ("qwen3", {"rope": RopeConfig(yarn=Yarn(4.0, 2048))}),
         ("decision2", {"max_input_tokens": 500, "temperatures": {"choice": 2.0, "noul": 0.5, "score": 1.5}}),
         ("decision2", {"backbone": LlamaConfig(**vars(FAMILIES["qwen3"].tiny))}),
         ("cohere_asr", {"languages": ("en", "ar"), "dither": 0.0}),
@@ -63,6 +64,12 @@ def test_folder_to_gguf_to_folder_is_exact(architecture, changes, tmp_path):
         same_model(model, original)
 
 
+@pytest.mark.filterwarnings("ignore:transformers turns")
+@pytest.mark.parametrize("rope", [RopeConfig(width=48), RopeConfig(yarn=Yarn(4.0, 2048, 16.0, 2.0, truncate=False))])
+def test_a_folder_keeps_the_rope_settings_that_llama_cpp_ignores(rope, tmp_path):
+    assert refzoo.load_config(tiny_model("llama", rope=rope).save(tmp_path)).rope == rope
+
+
 def test_llama3_factors_from_llama_cpps_converter_can_go_into_a_folder(tmp_path):
     rope = RopeConfig(base=5e5, llama3=Llama3Scaling(32.0, 8192))
     factors = RopeConfig(base=5e5).frequencies(64) / rope.frequencies(64)
@@ -76,7 +83,11 @@ def with_rounded_tensors(exact, like, target):
     rounded = {}
     for tensor in gguf.GGUFReader(exact).tensors:
         kind = kinds[tensor.name]
-        rounded[tensor.name] = gguf.dequantize(gguf.quantize(tensor.data, kind), kind)
+        if kind.name == "Q6_K":  # The package only reads this type.
+            blocks = quantize_q6_k(torch.tensor(tensor.data).view(-1, 256)).view(len(tensor.data), -1).numpy()
+        else:
+            blocks = gguf.quantize(tensor.data, kind)
+        rounded[tensor.name] = gguf.dequantize(blocks, kind)
     return edit_gguf(exact, target, tensors=rounded)
 
 
@@ -166,7 +177,7 @@ def test_saving_over_a_folder_drops_stale_files_and_keeps_the_users(folder):
 
 def test_tiny_is_seeded(tmp_path):
     files = [
-        refzoo.tiny("cohere", tmp_path / f"{index}.gguf", seed).read_bytes() for index, seed in enumerate((1, 1, 2))
+        refzoo.tiny("cohere_asr", tmp_path / f"{index}.gguf", seed).read_bytes() for index, seed in enumerate((1, 1, 2))
     ]
     assert files[0] == files[1] != files[2]
 
@@ -185,10 +196,10 @@ def test_the_gguf_package_reads_the_same_values(tiny, architecture, quant):
 def test_a_folder_of_other_things_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "processor_config.json").write_text("mine")
-    for target in ("", "."):
-        with pytest.raises(RefzooError):
-            tiny_model("qwen3").save(target)
-    assert [path.name for path in tmp_path.iterdir()] == ["processor_config.json"]
+    with pytest.raises(RefzooError):
+        tiny_model("qwen3").save("")
+    tiny_model("qwen3").save(".")
+    assert (tmp_path / "processor_config.json").read_text() == "mine"
 
 
 def test_sampling_settings_survive_a_save(folder, tmp_path):

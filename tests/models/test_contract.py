@@ -16,7 +16,7 @@ from helpers import DEVICES, REQUEST, close, nmse, outputs
 from refzoo.batching import pad_right
 from refzoo.decision.branches import option_logits
 from refzoo.decision.questions import Row
-from refzoo.fast.cpu.fusions import BLOCKS
+from refzoo.fast.fused.fusions import BLOCKS
 from refzoo.loaders.families import FAMILIES
 from refzoo.loaders.registry import architecture_of
 from refzoo.tiny_models import tiny_model
@@ -62,7 +62,7 @@ def language(family, device):
     return under("text", family, device)
 
 
-@pytest.fixture(scope="module", params=["text", "decision"])
+@pytest.fixture(scope="module", params=["text", "decision2"])
 def files(request, family, tmp_path_factory):
     """The model, and its files by type. Where a GGUF would lose its maths, folders stand in."""
     root = tmp_path_factory.mktemp(family)
@@ -140,7 +140,7 @@ def test_a_mask_over_branches_is_obeyed_or_refused(language):
 @pytest.mark.parametrize("piece", [8, 512])
 @torch.no_grad()
 def test_branched_equals_alone_and_the_trunk_runs_once(family, device, piece):
-    module = under("decision", family, device).module.double()  # Rounding then hides no leak, however small.
+    module = under("decision2", family, device).module.double()  # Rounding then hides no leak, however small.
     rows = [Row(IDS[0][:40] + IDS[1][start:stop], [41, 43]) for start, stop in ((0, 30), (30, 36), (40, 49))]
     requests = [rows, [Row(IDS[2][:12], [3, 7, 9])], [Row(IDS[2][:5], [1, 2])]]
     with refzoo.capture(module, "model.norm") as seen:
@@ -181,7 +181,7 @@ def test_a_pooled_head_is_the_same_padded_alone_and_saved(family, head, tmp_path
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_fused_equals_the_modules_or_says_that_it_gives_way(family, packed, tmp_path):
+def test_fused_equals_the_modules_or_says_that_it_falls_back(family, packed, tmp_path):
     model = under("text", family)
     if packed:
         low = model.save(tmp_path / "low.gguf", "q8_0") if fits_a_gguf(model) else model.save(tmp_path / "low", "bf16")
@@ -191,7 +191,7 @@ def test_fused_equals_the_modules_or_says_that_it_gives_way(family, packed, tmp_
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         assert model.generate(PROMPTS, 6) == expected
-    assert all("does not know" in str(warning.message) for warning in said)
+    assert all("has no fused form" in str(warning.message) for warning in said)
     is_known = all(type(block) in BLOCKS for block in model.module.model.layers)
     assert len(said) == (0 if is_known else 1)
 

@@ -9,8 +9,8 @@ import refzoo
 from helpers import DEVICES, close, edit_json
 from refzoo.loaders.tokenizers.tokenizer import write_tokenizer
 from refzoo.models.reranker import QWEN_TEMPLATE
-from refzoo.text.tiny_tokenizer import tiny_embedding_tokenizer, tiny_rerank_tokenizer
 from refzoo.tiny_models import randomise, tiny_model
+from refzoo.tiny_tokenizers import tiny_embedding_tokenizer, tiny_rerank_tokenizer
 
 SIZES = {
     "vocab_size": 512,
@@ -125,7 +125,7 @@ def test_classifiers(name, head, device, tmp_path):
     for folder in (tmp_path / "theirs", model.save(tmp_path / "ours")):
         pipeline = transformers.pipeline("text-classification", str(folder), top_k=None, device="cpu")
         scores = [{entry["label"]: entry["score"] for entry in entries} for entries in pipeline(TEXTS)]
-        close(model.classify(TEXTS), torch.tensor([[row[label] for label in model.labels] for row in scores]))
+        close(model.classify(TEXTS).float(), torch.tensor([[row[label] for label in model.labels] for row in scores]))
     if len(model.labels) > 1:
         same_gradients(model.module, theirs.to(device), [model.module(IDS.to(device)), theirs(IDS.to(device)).logits])
 
@@ -182,7 +182,7 @@ def test_rerankers(tied, tmp_path):
         margins = peer.predict(
             [("What {document}?", text) for text in TEXTS], prompt=instruction, convert_to_tensor=True
         )
-        close(model.rerank("What {document}?", TEXTS, instruction), margins.sigmoid())
+        close(model.rerank("What {document}?", TEXTS, instruction), margins.double().sigmoid())
 
     peer.save(str(tmp_path / "theirs"), create_model_card=False)
     edit_json(tmp_path / "theirs/config_sentence_transformers.json", default_prompt_name=None)

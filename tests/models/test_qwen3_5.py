@@ -42,7 +42,7 @@ SIZES = {
     "linear_value_head_dim": 20,
 }
 load = cache(refzoo.load)
-pytestmark = pytest.mark.filterwarnings("ignore:upstream llama.cpp", "ignore:Qwen advises")
+pytestmark = pytest.mark.filterwarnings("ignore:upstream llama.cpp")
 
 
 @pytest.fixture(scope="module")
@@ -213,12 +213,12 @@ def test_both_decision_dialects_whatever_upstreams_name(tmp_path):
 @pytest.mark.oracle
 @pytest.mark.parametrize("source", ["tiny", pytest.param("hub", marks=needs_fixtures)])
 def test_llama_cpp_runs_our_gguf_with_our_tokens(source, tiny, tmp_path):
-    from refzoo.goldens.inputs import Decoding
-    from refzoo.goldens.llama_live import run_live
+    from refzoo.goldens.record.inputs import Decoding, Inputs
+    from refzoo.goldens.runtimes.llama_live import run_live
 
     model = refzoo.load(tiny("qwen3_5") if source == "tiny" else HOME / "hub")
     result = model.generate("The capital of France is", 12)
-    passes = Decoding(result.prompt_ids, 11, result.token_ids, [], []).passes()
+    passes = Inputs(decoding=Decoding(result.prompt_ids, 11, result.token_ids, [], [])).passes()
     found = run_live(model.save(tmp_path / "ours.gguf"), "text", passes, ["lm_head"])
     assert [int(logits[-1].argmax()) for logits in found.values()] == result.token_ids
     close(found["lm_head"], model.logits(result.prompt_ids), 1e-3)

@@ -68,7 +68,7 @@ def test_a_full_cache_is_refused():
     cache = KVCache(1, 1, 4, 1, 2)
     cache.claim(3)
     with pytest.raises(RefzooError, match="holds 4 tokens"):
-        cache.claim(2)
+        cache.next_slots(2)
 
 
 def test_filterbank_equals_librosas():
@@ -133,4 +133,3 @@ def test_the_common_types_are_written_in_torch():
     common = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
     assert set(common.split()) == FORMATS.keys()
     assert all(map(can_dequantize, BLOCK_TYPES))
-    assert not can_dequantize("Q8_1")

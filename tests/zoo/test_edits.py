@@ -1,7 +1,6 @@
 """A user's edit to a model is followed, or refused by name. No shortcut passes over it."""
 
 import copy
-import importlib
 import sys
 import warnings
 from dataclasses import replace
@@ -16,8 +15,9 @@ from torch.nn import functional as F
 import refzoo
 from helpers import REQUEST, close, noise, same_json
 from refzoo import RefzooError
-from refzoo.fast.cpu import dense, restated
-from refzoo.fast.cpu.fusion import Fusion
+from refzoo.fast.cpu import dense
+from refzoo.fast.fused import restated
+from refzoo.fast.fused.fusion import Fusion
 from refzoo.models import qwen3
 from refzoo.ops import Attention, KVCache, Placement, RMSNorm, RopeConfig, attend_placed
 from refzoo.tiny_models import tiny_model
@@ -87,7 +87,7 @@ def test_an_attention_with_a_window_is_followed_and_the_fused_step_says_so_once(
     expected = model.generate("It is", 40)
     assert uncached_tokens(model, expected) == expected.token_ids != llama().generate("It is", 40).token_ids
     model.fused = True
-    with pytest.warns(UserWarning, match=r"gives way.*layers\.0\.self_attn\.attend is a Windowed") as said:
+    with pytest.warns(UserWarning, match=r"falls back.*layers\.0\.self_attn\.attend is a Windowed") as said:
         assert [model.generate("It is", 40) for _ in range(2)] == [expected] * 2
     assert len(said) == 1
 
@@ -153,13 +153,19 @@ def test_an_edit_in_mid_stream_is_followed(edit, fused_steps):
     assert (expected - logits(False, lambda *_: None)).abs().max() > 1e-2
 
 
-def test_the_fusion_was_written_against_todays_source():
-    importlib.import_module("refzoo.fast.cpu.fusions")
-    assert {name: restated.digest_of(name) for name in restated.DIGESTS} == restated.DIGESTS, restated.__doc__
+def test_the_shipped_sources_can_be_fused():
+    assert not list(filter(restated.change_in, restated.DIGESTS)), restated.__doc__
+
+
+def test_comments_docstrings_and_formatting_are_no_edit():
+    digest = restated.digest_of("def f(x):\n    return x + 1\n")
+    assert restated.digest_of('"""A file."""\n\ndef f(x):  # Why.\n    """Adds."""\n    return (x+1)\n') == digest
+    for body in ("x - 1", "x + 1.0", "x + True", "1 + x"):
+        assert restated.digest_of(f"def f(x):\n    return {body}\n") != digest
 
 
 @pytest.mark.parametrize("name", ["refzoo.ops.attention", "refzoo.ops.placement", "refzoo.models.qwen3"])
-def test_the_fused_step_gives_way_to_an_edited_source_file(name, tmp_path, monkeypatch, fused_steps):
+def test_the_fused_step_falls_back_to_an_edited_source_file(name, tmp_path, monkeypatch, fused_steps):
     edited = tmp_path / "edited.py"
     edited.write_text(Path(sys.modules[name].__file__).read_text() + "WINDOW = 16\n")
     monkeypatch.setattr(sys.modules[name], "__file__", str(edited))
@@ -205,15 +211,17 @@ def test_a_replaced_config_names_the_settings_that_it_does_not_reach():
         model.module.config = replace(model.config, max_position_embeddings=9000)
         model.generate("It is", 1)
     model.module.config = replace(model.config, rms_norm_eps=1.0)
-    with pytest.warns(UserWarning, match="input_layernorm.eps is 1e-06 where the config gives 1.0"):
+    with pytest.raises(RefzooError, match=r"input_layernorm\.eps is 1e-06 where the config gives 1\.0"):
         model.generate("It is", 1)
 
 
 def test_a_save_names_a_hook_and_the_models_own_forward(tmp_path):
     model = llama()
     model.module.model.norm.register_forward_hook(lambda *call: -call[-1])
+    with pytest.warns(UserWarning, match="holds no hooks.*model.norm"):
+        model.save(tmp_path / "out")
     model.module.__class__ = type("Own", (type(model.module),), {"forward": lambda self, ids: ids})
-    with pytest.warns(UserWarning, match="the model is a Own; model.norm has a hook"):
+    with pytest.raises(RefzooError, match="the model is a Own"):
         model.save(tmp_path / "out")
 
 
@@ -242,15 +250,12 @@ def test_a_golden_keeps_a_subclasss_forward(tmp_path, dtype):
     assert refzoo.compare(golden, load_file(golden), model).passed
 
 
-def test_lora_and_a_save_name_the_edits_that_they_pass_over(tmp_path):
+def test_training_refuses_the_edits_that_its_export_would_lose(tmp_path):
     model = tiny_model("llama")
     model.module.model.layers[0].mlp.down_proj.__class__ = Doubled
     model.module.model.layers[1].self_attn.attend.scale = 1.0
-    with pytest.warns(UserWarning, match="down_proj is a Doubled") as said:
+    with pytest.raises(RefzooError, match=r"down_proj is a Doubled.*attend\.scale is 1\.0"):
         refzoo.finetune(model, CHATS, tmp_path / "out", epochs=1)
-    lora, save = (str(warning.message) for warning in said)
-    assert lora.startswith("LoRA reaches only plain linear layers")
-    assert "layers.1.self_attn.attend.scale is 1.0" in save
     with warnings.catch_warnings(action="error"):
         llama().save(tmp_path / "plain")
 

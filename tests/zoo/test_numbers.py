@@ -66,11 +66,7 @@ def test_a_new_setting_renames_no_checkpoint():
     class Later(Recipe):
         shuffle: bool = False
 
-    released = (
-        "{'method': 'lora', 'epochs': None, 'lr': 1, 'head_lr': None, 'batch_size': 8, 'seed': 0, 'rank': 16, "
-        "'targets': None, 'weight_decay': 0.01, 'max_grad_norm': 1.0, 'mixed_precision': None}"
-    )
-    assert repr(Later(lr=1, save_every=3).result_settings()) == released
+    assert Later(lr=1, save_every=3).result_settings() == Recipe(lr=1).result_settings()
     assert Later(shuffle=True).result_settings()["shuffle"] is True
 
 

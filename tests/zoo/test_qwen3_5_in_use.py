@@ -9,7 +9,7 @@ from helpers import FIXTURES, REQUEST, close, needs_fixtures, nmse
 from refzoo import RefzooError, plots
 from refzoo.loaders.families import FAMILIES
 from refzoo.tiny_models import tiny_model
-from refzoo.training.methods import checkpointing
+from refzoo.watching import checkpointing
 from training_data import CHATS, DECISIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:the score bias", "ignore:upstream llama.cpp")
@@ -21,19 +21,16 @@ def under(task):
     return tiny_model("qwen3_5") if task == "text" else tiny_model("decision2", backbone=FAMILIES["qwen3_5"].tiny)
 
 
-@pytest.mark.parametrize("spelling", ["qwen3_5", "Qwen3.5", "qwen35"])
-def test_tiny_takes_each_spelling(cli, tmp_path, spelling):
-    assert cli("tiny", spelling, tmp_path / "text").status == 0
-    assert refzoo.load_config(tmp_path / "text").model_type == "qwen3_5"
-    assert cli("tiny", "decision", tmp_path / "decision.gguf", "--backbone", spelling).status == 0
+def test_tiny_takes_it_as_a_backbone(cli, tmp_path):
+    assert cli("tiny", "decision2", tmp_path / "decision.gguf", "--backbone", "qwen3_5").status == 0
     assert refzoo.load(tmp_path / "decision.gguf").config.backbone.model_type == "qwen3_5"
 
 
 def test_tiny_refuses_a_backbone_that_it_cannot_use(tmp_path):
     with pytest.raises(RefzooError, match="backbone is for a head"):
         refzoo.tiny("llama", tmp_path, backbone="qwen3_5")
-    with pytest.raises(RefzooError, match=r"'cohere' is not one of .*qwen3_5"):
-        refzoo.tiny("decision2", tmp_path, backbone="cohere")
+    with pytest.raises(RefzooError, match=r"'cohere_asr' is not one of .*qwen3_5"):
+        refzoo.tiny("decision2", tmp_path, backbone="cohere_asr")
 
 
 @pytest.mark.parametrize("kind", ["text", "decision"])
@@ -47,8 +44,8 @@ def test_a_padded_batch_has_the_loss_and_gradients_of_its_rows_alone(kind):
         gradients = torch.autograd.grad(loss, list(model.module.parameters()))
         return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
-    terms = [task.loss(model.module, task.batch([example])) * example.weight for example in examples]
-    alone = with_gradients(sum(terms) / sum(example.weight for example in examples))
+    terms = [task.loss(model.module, task.batch([example])) * example.loss_terms for example in examples]
+    alone = with_gradients(sum(terms) / sum(example.loss_terms for example in examples))
     together = with_gradients(task.loss(model.module, task.batch(examples)))
     with checkpointing(model.module):
         recomputed = with_gradients(task.loss(model.module, task.batch(examples)))

@@ -67,10 +67,8 @@ def test_plots_follow_a_shared_block_and_a_wrapped_module():
     model = repeating()
     model.module = nn.DataParallel(model.module)
     apart = repeating(copy.deepcopy)
-    first, second = (image(plots.attention, model, PROMPT, layer) for layer in (0, 1))
-    assert np.allclose(first, image(plots.attention, apart, PROMPT, 0), atol=1e-5)
-    assert np.allclose(second, image(plots.attention, apart, PROMPT, 1), atol=1e-5)
-    assert not np.allclose(first, second, atol=1e-2)
+    with pytest.raises(RefzooError, match=r"shares its attention.*deepcopy"):
+        plots.attention(model, PROMPT, 1)
     assert np.array_equal(*(image(plots.logit_lens, each, PROMPT) for each in (model, apart)))
 
 
@@ -84,5 +82,5 @@ def test_a_layer_without_attention_is_refused_by_name():
 
 def test_every_plot_is_listed():
     functions = inspect.getmembers(plots, inspect.isfunction)
-    own = [name for name, value in functions if value.__module__.endswith("plots")]
+    own = [name for name, value in functions if value.__module__.startswith("refzoo.plots.")]
     assert plots.__all__ == [name for name in own if not name.startswith("_")]

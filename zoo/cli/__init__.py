@@ -1,18 +1,17 @@
 """The command line: a thin layer over the public interface. Nothing here imports torch until a command runs."""
 
+import io
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
 
 import typer
 
 from . import checking, conformance, deciding, files, generating, pooling, training, transcribing
-from .printing import BAD_INPUT, StandardOutput, StandardStream, print_error, print_warning
+from .printing import BAD_INPUT, print_error, print_warning, write
 
 app = typer.Typer(
-    help="Reference modules for language, decision and speech models.",
-    epilog="Exit status: 0 success, 1 a comparison that failed, 2 bad input.",
+    help="Run, convert and fine-tune models with readable PyTorch code, and test your own implementation against it.",
+    epilog="Exit status: 0 success, 1 a comparison or a check failed, 2 bad input.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -44,36 +43,28 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with (
-        redirect_stdout(StandardOutput(sys.stdout)),
-        redirect_stderr(StandardStream(sys.stderr)),
-        warnings.catch_warnings(),
-    ):
-        warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Windows would use its code page.
+    output = sys.stdout
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print_warning(message)
         try:
-            _refuse_nul(arguments or ())
             app(arguments, prog_name="refzoo")
+        except SystemExit as exit:
+            if not isinstance(exit.__context__, BrokenPipeError):
+                raise
+            # Typer met a closed pipe while it printed help or a usage error, and would exit with 1.
+            write(output, "")
+            sys.exit(0 if "--help" in (arguments or sys.argv) else BAD_INPUT)
         except OSError as error:
             cause = error.strerror or error
             print_error(f"{error.filename}: {cause}" if error.filename else cause)
             sys.exit(BAD_INPUT)
         except Exception as error:
-            # The import waits until here, since it brings torch along.
+            # This import loads torch, so it waits until a command has failed.
             from refzoo.ops.errors import RefzooError
 
             if not isinstance(error, RefzooError):
                 raise
             print_error(error)
-            sys.exit(BAD_INPUT)
-
-
-def _show_warning(message: Warning | str, *details: object, **named_details: object) -> None:
-    print_warning(message)
-
-
-def _refuse_nul(arguments: Sequence[str]) -> None:
-    """No shell can pass a NUL, but a program that calls `main` can."""
-    for argument in arguments:
-        if "\0" in argument:
-            print_error(f"{argument!r}: an argument cannot hold a NUL")
             sys.exit(BAD_INPUT)

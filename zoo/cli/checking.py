@@ -2,45 +2,39 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from typer import Argument, Exit, Option
 
 import refzoo
+from refzoo.load_options import KeywordOptions, LoadOptions
 
-from .common import (
-    Base,
-    Context,
-    Device,
-    Dither,
-    GpuLayers,
-    Json,
-    Language,
-    Model,
-    Packed,
-    Punctuation,
-    Revision,
-    Task,
-    Tokenizer,
-)
+from .common import Dither, Json, Language, Model, Punctuation, keywords, loads
 from .pooling import Dimensions, Instruction, PromptName
 from .printing import COMPARISON_FAILED, print_remark, show, show_written
 
-GoldenFile = Annotated[Path, Argument(metavar="GOLDEN", help="A file from `refzoo golden`.")]
-OtherModel = Annotated[str | None, Option(help="The golden's model, if it is no longer where the golden says.")]
-OtherRevision = Annotated[str | None, Option(help="That model's commit on the hub. By default, the recorded one.")]
-OtherBase = Annotated[
-    str | None, Option(help="Where that model is an adapter: its base. By default, the recorded one.")
+GoldenFile = Annotated[
+    Path, Argument(metavar="GOLDEN", help="A golden: a file of reference outputs, written by `refzoo golden`.")
 ]
-
-
-Arithmetic = Annotated[str | None, Option(help="The port's: float32, float16, bfloat16, ggml or int8.")]
-CacheType = Annotated[str | None, Option(help="The port's cache: float16, bfloat16, q8_0, int8, fp8 or q4_0.")]
+OtherModel = Annotated[str | None, Option(help="The model that the golden was recorded from, if it has moved.")]
+Arithmetic = Annotated[
+    str | None,
+    Option(
+        help="Precision that your implementation computes in, which sets the tolerances: float32, float16, "
+        "bfloat16, ggml or int8."
+    ),
+]
+CacheType = Annotated[
+    str | None, Option(help="Type of your implementation's KV cache: float16, bfloat16, q8_0, int8, fp8 or q4_0.")
+]
 Tolerance = Annotated[
-    list[str] | None, Option(metavar="PATTERN=LIMIT", help="A limit of your own, as 'lm_head=1e-4'. May be repeated.")
+    list[str] | None,
+    Option(
+        metavar="PATTERN=LIMIT",
+        help="Your own error limit for the tensors that match, as in 'lm_head=1e-4'. Repeatable.",
+    ),
 ]
-Explain = Annotated[bool, Option(help="Search for the cause of a failure.")]
-Encoder = Annotated[bool, Option(help="With --no-encoder, a speech model's decoder runs alone.")]
+Explain = Annotated[bool, Option(help="Search for the likely cause of a mismatch.")]
 
 
 def parse_ids(text: str | None, flag: str) -> list[int] | None:
@@ -65,80 +59,53 @@ def parse_tolerances(entries: list[str] | None) -> dict[str, float] | None:
     return limits or None
 
 
+@loads("replay")
 def golden(
     model: Model,
     output: Annotated[Path, Option("-o", "--output", help="The safetensors file to write.")],
-    prompt: Annotated[str | None, Option(help="For a language model, an embedder or a classifier.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="Input text for a language model, an embedding model or a classifier.")
+    ] = None,
     prompt_ids: Annotated[
-        str | None, Option("--prompt-ids", "--ids", help="In place of --prompt: token ids, as '1,2,3'.")
+        str | None, Option("--prompt-ids", "--ids", help="Token ids to use instead of --prompt, as in '1,2,3'.")
     ] = None,
-    query: Annotated[str | None, Option(help="For a reranker.")] = None,
-    document: Annotated[str | None, Option(help="For a reranker.")] = None,
-    request: Annotated[Path | None, Option(help="For a decision model: a file with one request.")] = None,
-    audio: Annotated[Path | None, Option(help="For a speech model: a clip of up to 35 s.")] = None,
+    query: Annotated[str | None, Option(help="Query for a reranker.")] = None,
+    document: Annotated[str | None, Option(help="Document for a reranker.")] = None,
+    request: Annotated[Path | None, Option(help="JSON file with one request for a decision model.")] = None,
+    audio: Annotated[Path | None, Option(help="Audio clip of up to 35 seconds for a speech model.")] = None,
     encoder_states: Annotated[
-        Path | None, Option(help="In place of --audio: a .npy file of the states that the decoder attends to.")
+        Path | None, Option(help="A .npy file of encoder outputs, to use instead of --audio.")
     ] = None,
-    encoder: Encoder = True,
-    chat: Annotated[bool, Option("--chat", help="Put the prompt under the chat template.")] = False,
-    steps: Annotated[int, Option(help="Cached steps after the prompt.")] = 4,
-    step_ids: Annotated[str | None, Option(help="Feed the steps these ids, in place of the greedy tokens.")] = None,
-    only: Annotated[
-        list[str] | None, Option(help="Keep the modules that match, such as 'model.layers.*'. May be repeated.")
+    chat: Annotated[bool, Option("--chat", help="Apply the chat template to the prompt.")] = False,
+    steps: Annotated[int, Option(help="Number of decoding steps to record after the prompt.")] = 4,
+    step_ids: Annotated[
+        str | None, Option(help="Token ids to feed in those steps, instead of the greedy tokens.")
     ] = None,
-    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
+    patterns: Annotated[
+        list[str] | None, Option("--only", help="Record only the modules that match, as 'model.layers.*'. Repeatable.")
+    ] = None,
+    dtype: Annotated[str, Option(help="Precision to compute in: float32 or float64.")] = "float32",
     instruction: Instruction = None,
     prompt_name: PromptName = None,
     dimensions: Dimensions = None,
     language: Language = "en",
     punctuation: Punctuation = True,
     dither: Dither = True,
-    revision: Revision = None,
-    base: Base = None,
-    context: Context = None,
-    task: Task = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    packed: Packed = False,
-    tokenizer: Tokenizer = None,
     as_json: Json = False,
+    **options: Unpack[KeywordOptions],
 ) -> None:
-    """Record every module's output for one input."""
-    from refzoo.goldens.stored_golden import read_golden
-    from refzoo.loaders.memory import human_size
+    """Record reference outputs for one input.
 
-    if prompt is not None and prompt_ids is not None:
-        raise refzoo.RefzooError("give --prompt or --prompt-ids, not both")
-    path = refzoo.golden(
-        model,
-        output,
-        prompt=parse_ids(prompt_ids, "--prompt-ids") if prompt is None else prompt,
-        step_ids=parse_ids(step_ids, "--step-ids"),
-        encoder_states=encoder_states,
-        encoder=encoder,
-        request=request,
-        audio=audio,
-        query=query,
-        document=document,
-        instruction=instruction,
-        prompt_name=prompt_name,
-        dimensions=dimensions,
-        steps=steps,
-        patterns=only,
-        dtype=dtype,
-        chat=chat,
-        language=language,
-        punctuation=punctuation,
-        dither=dither,
-        context=context,
-        task=task,
-        revision=revision,
-        base=base,
-        device=device,
-        gpu_layers=gpu_layers,
-        packed=packed,
-        tokenizer=tokenizer,
-    )
+    The file, a golden, holds every module's output. Test your implementation against it with `refzoo compare`."""
+    given = keywords(locals(), step_ids=parse_ids(step_ids, "--step-ids"))
+    from refzoo.goldens.record.stored_golden import read_golden
+    from refzoo.loaders.memory import human_size
+    from refzoo.ops.errors import require
+
+    if given.pop("prompt_ids") is not None:
+        require(prompt is None, "give --prompt or --prompt-ids, not both")
+        given["prompt"] = parse_ids(prompt_ids, "--prompt-ids")
+    path = refzoo.golden(**given)
     size = path.stat().st_size
     shares = read_golden(path).float16_shares()
     fullest = max(shares, key=shares.__getitem__)
@@ -146,49 +113,37 @@ def golden(
     show(as_json, {"path": path, "bytes": size, "float16_shares": shares}, text)
 
 
+@loads("replay")
 def compare(
-    golden_file: GoldenFile,
-    candidate: Annotated[Path, Argument(help="The port's tensors, a server's reply, or a GGUF for llama.cpp to run.")],
+    golden: GoldenFile,
+    candidate: Annotated[
+        Path, Argument(help="Your implementation's tensors, a server's saved reply, or a GGUF to run in llama.cpp.")
+    ],
     model: OtherModel = None,
-    revision: OtherRevision = None,
-    base: OtherBase = None,
     arithmetic: Arithmetic = None,
     cache_type: CacheType = None,
     require: Annotated[
-        list[str] | None, Option(metavar="PATTERN", help="Fail without the tensors that match. May be repeated.")
+        list[str] | None,
+        Option(metavar="PATTERN", help="Fail if the candidate lacks the tensors that match. Repeatable."),
     ] = None,
-    require_replay: Annotated[bool, Option("--require-replay", help="Fail if there is no model to replay.")] = False,
+    require_replay: Annotated[
+        bool,
+        Option(
+            "--require-replay",
+            help="Fail if the golden's model is not available to recompute each module from your inputs.",
+        ),
+    ] = False,
     tolerance: Tolerance = None,
-    names: Annotated[Path | None, Option(help="A JSON file that maps the port's names to the golden's.")] = None,
+    names: Annotated[Path | None, Option(help="JSON file that maps your tensor names to the golden's.")] = None,
     explain: Explain = True,
-    encoder: Encoder = True,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    packed: Packed = False,
-    tokenizer: Tokenizer = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Find the first tensor that a port gets wrong, and the likely cause."""
-    report = refzoo.compare(
-        golden_file,
-        candidate,
-        model,
-        arithmetic,
-        cache_type=cache_type,
-        require=require,
-        require_replay=require_replay,
-        tolerance=parse_tolerances(tolerance),
-        names=names,
-        explain=explain,
-        on_verdict=print_remark if as_json else lambda verdict: show(False, verdict),
-        encoder=encoder,
-        revision=revision,
-        base=base,
-        device=device,
-        gpu_layers=gpu_layers,
-        packed=packed,
-        tokenizer=tokenizer,
-    )
+    """Compare your implementation with a golden.
+
+    It reports the first tensor that is wrong, and the likely cause."""
+    given = keywords(locals(), tolerance=parse_tolerances(tolerance))
+    report = refzoo.compare(**given, on_verdict=print_remark if as_json else lambda verdict: show(False, verdict))
     show(as_json, report, report.details())
     if not report.passed:
         raise Exit(COMPARISON_FAILED)
@@ -196,20 +151,26 @@ def compare(
 
 def export(
     golden_file: GoldenFile,
-    out: Annotated[Path, Argument(help="A GGUF for a text golden, a folder for a speech golden.")],
+    out: Annotated[
+        Path, Argument(help="Where to write: a GGUF file for a text model, or a folder for a speech model.")
+    ],
     model: OtherModel = None,
-    revision: OtherRevision = None,
-    base: OtherBase = None,
+    revision: Annotated[str | None, Option(help="Hub commit of that model. Default: the golden's.")] = None,
+    base: Annotated[str | None, Option(help="Base model, if that model is an adapter. Default: the golden's.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a golden for `llama-results --check`, or as a transcribe.cpp dump."""
-    path = refzoo.export_golden(golden_file, out, model, revision=revision, base=base)
-    show_written(as_json, path)
+    """Convert a golden for llama.cpp or transcribe.cpp.
+
+    A text model's becomes a file for `llama-results --check`, and a speech model's a transcribe.cpp tensor dump."""
+    show_written(as_json, refzoo.export_golden(golden_file, out, model, revision=revision, base=base))
 
 
 def vectors(
-    out: Annotated[Path, Argument(help="The safetensors file to write.")], seed: int = 0, as_json: Json = False
+    out: Annotated[Path, Argument(help="The safetensors file to write.")],
+    seed: Annotated[int, Option(help="Seed of the random inputs.")] = 0,
+    as_json: Json = False,
 ) -> None:
-    """Write test vectors for RoPE, the norms, attention and each block format."""
-    path = refzoo.op_vectors(out, seed)
-    show_written(as_json, path)
+    """Write test vectors for single operations.
+
+    They cover RoPE, the norms, attention and each quantisation format."""
+    show_written(as_json, refzoo.op_vectors(out, seed))

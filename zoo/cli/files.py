@@ -1,58 +1,60 @@
 """Commands about checkpoint files."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from typer import Argument, Option
 
 import refzoo
+from refzoo.load_options import LoadOptions
 
-from .common import Base, DType, Json, Model, Quant, Revision, Task, Tokenizer
+from .common import Base, Json, Model, Quant, Revision, config_for, loads
 from .printing import show, show_written
 
-Out = Annotated[Path, Argument(help="A name that ends in .gguf, or a folder.")]
+Out = Annotated[Path, Argument(help="Where to write the model: a .gguf file, or else a Hugging Face folder.")]
 
 
 def inspect(
     model: Model,
-    metadata: Annotated[bool, Option("--metadata", help="Also list every key.")] = False,
-    tensors: Annotated[bool, Option("--tensors", help="Also list every tensor.")] = False,
+    metadata: Annotated[bool, Option("--metadata", help="Also list all metadata keys and values.")] = False,
+    tensors: Annotated[bool, Option("--tensors", help="Also list every tensor's name, type and shape.")] = False,
     revision: Revision = None,
     base: Base = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a checkpoint without reading its weights."""
+    """Show a model's architecture and size.
+
+    No weights are loaded, and it works on models that refzoo cannot run."""
     show(as_json, refzoo.inspect(model, metadata, tensors, revision=revision, base=base))
 
 
+@loads()
 def convert(
     model: Model,
     out: Out,
     quant: Quant = None,
-    revision: Revision = None,
-    base: Base = None,
-    dtype: DType = "float32",
-    tokenizer: Tokenizer = None,
-    task: Task = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Write a model as a GGUF or a hub folder."""
-    from refzoo.loaders.saving import check_target
-    from refzoo.loading import config_of
+    """Convert or quantise a model.
 
-    check_target(out, quant, config_of(model, revision, base, task))
-    loaded = refzoo.load(model, dtype=dtype, tokenizer=tokenizer, revision=revision, base=base, task=task)
+    The result is a GGUF file or a Hugging Face folder."""
+    from refzoo.loaders.saving import check_target
+
+    check_target(out, quant, config_for(model, options))
+    loaded = refzoo.load(model, **options)
     show_written(as_json, loaded.save(out, quant))
 
 
 def tiny(
-    architecture: Annotated[str, Argument(help="A model type that refzoo runs. Any other word gets a list of them.")],
+    architecture: Annotated[str, Argument(help="Model type, such as qwen3. An unknown name prints the list of types.")],
     out: Out,
-    seed: int = 0,
+    seed: Annotated[int, Option(help="Seed of the random weights.")] = 0,
     quant: Quant = None,
-    backbone: Annotated[str | None, Option(help="For a head, such as decision2: the text model under it.")] = None,
+    backbone: Annotated[
+        str | None, Option(help="Backbone of a model with a head, such as decision2. Default: qwen3.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a small checkpoint with seeded random weights."""
-    path = refzoo.tiny(architecture, out, seed, quant, backbone=backbone)
-    show_written(as_json, path)
+    """Write a tiny model with random weights, for tests."""
+    show_written(as_json, refzoo.tiny(architecture, out, seed, quant, backbone=backbone))

@@ -1,127 +1,92 @@
 """The command that runs a language model."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any, Unpack
 
 from typer import Argument, Option
 
 import refzoo
+from refzoo.load_options import LoadOptions
 
-from .common import (
-    Base,
-    Context,
-    CudaGraph,
-    Device,
-    DType,
-    Fused,
-    GpuLayers,
-    Json,
-    Model,
-    Packed,
-    Revision,
-    Tokenizer,
-    load_as,
-)
-from .printing import print_remark, reader_has_left, to_json
+from .common import Json, Model, load_as, loads
+from .printing import print_remark, print_text, show
 
 
+@loads("decoding")
 def generate(
     model: Model,
-    prompt: Annotated[str, Argument(help="The text, or - for standard input.")],
-    chat: Annotated[bool, Option("--chat", help="Send it as a user's message, under the chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system prompt. Implies --chat.")] = None,
+    prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
+    chat: Annotated[
+        bool, Option("--chat", help="Treat the prompt as a user message and apply the chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(help="System prompt. Implies --chat.")] = None,
     thinking: Annotated[
-        bool | None, Option(help="The template's enable_thinking. Sampling is advised while it is on.")
+        bool | None,
+        Option(help="Turn a reasoning model's thinking on or off. Implies --chat. Use sampling with thinking."),
     ] = None,
-    option: Annotated[list[str] | None, Option(help="Another template option, as NAME=JSON.")] = None,
-    max_new_tokens: int = 256,
-    temperature: Annotated[float | None, Option(help="Sample. Without this, --top-k or --top-p: greedy.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
-    stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
+    option: Annotated[
+        list[str] | None, Option(help="Set a variable of the chat template, as NAME=JSON. Implies --chat. Repeatable.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(help="Maximum number of tokens to generate.")] = 256,
+    temperature: Annotated[
+        float | None, Option(help="Sampling temperature. Decoding is greedy unless this, --top-k or --top-p is given.")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample from only this many most likely tokens.")] = None,
+    top_p: Annotated[
+        float | None, Option(help="Sample from the most likely tokens whose probabilities add up to this.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Random seed, to make sampling repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(help="Stop when this text is generated, and leave it out. Repeatable.")
+    ] = None,
     top_logprobs: Annotated[
-        int | None, Option(help="With --json: each token's log-probability, and those of the best so many.")
+        int | None,
+        Option(help="Report the log-probabilities of each token and of this many top candidates. Needs --json."),
     ] = None,
-    samples: Annotated[int | None, Option(help="Draw so many continuations. With --json they are a list.")] = None,
-    revision: Revision = None,
-    base: Base = None,
-    context: Context = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    dtype: DType = "float32",
-    packed: Packed = False,
-    fused: Fused = None,
-    tokenizer: Tokenizer = None,
-    cuda_graph: CudaGraph = False,
+    samples: Annotated[
+        int | None, Option(help="Number of continuations to sample. With --json they are a list.")
+    ] = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
     """Continue a text, or answer a chat message."""
-    template: dict[str, object] = {}
+    from refzoo.data.records import STANDARD_INPUT, text_lines, whole_text
+
+    template: dict[str, Any] = {}
     if system is not None:
         template["system"] = system
     if thinking is not None:
         template["enable_thinking"] = thinking
     template.update(map(_template_option, option or ()))
-    decoding = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
+    decoding: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
     decoding["top_logprobs"] = top_logprobs
     if top_logprobs is not None and not as_json:
         raise refzoo.RefzooError("--top-logprobs shows only in JSON; add --json")
-    text = _read_standard_input() if prompt == "-" else prompt
-    loaded = load_as(
-        refzoo.LanguageModel,
-        model,
-        revision=revision,
-        base=base,
-        context=context,
-        device=device,
-        gpu_layers=gpu_layers,
-        dtype=dtype,
-        packed=packed,
-        fused=fused,
-        tokenizer=tokenizer,
-        cuda_graph=cuda_graph,
-    )
+    text = whole_text(text_lines(STANDARD_INPUT)) if prompt == "-" else prompt
+    loaded = load_as(refzoo.LanguageModel, model, options)
 
     is_chat = chat or bool(template)
     if samples is not None:
-        draw: Callable[..., list[refzoo.Generation]] = loaded.chat if is_chat else loaded.generate
+        draw = loaded.chat if is_chat else loaded.generate
         drawn = draw(text, max_new_tokens, samples=samples, **template, **decoding)
-        print(to_json([_as_json(one) for one in drawn]) if as_json else "\n---\n".join(one.text for one in drawn))
+        if as_json:
+            show(as_json, [_as_json(one) for one in drawn])
+        else:
+            print_text("\n---\n".join(one.text for one in drawn))
         return
     stream = loaded.stream(text, max_new_tokens, is_chat, **template, **decoding)
     for piece in stream:
-        if not as_json:
-            print(piece, end="")
-        if reader_has_left():
+        if not as_json and not print_text(piece, end=""):
             return
     generation = stream.generation
     assert generation is not None
-    if as_json:
-        print(to_json(_as_json(generation)))
-        return
-    print()
-    if generation.stop_reason in ("max_new_tokens", "context"):
+    show(as_json, _as_json(generation), "")
+    if not as_json and generation.stop_reason in ("max_new_tokens", "context"):
         print_remark(f"(stopped by {generation.stop_reason})")
 
 
 def _as_json(generation: "refzoo.Generation") -> dict[str, object]:
     return {key: value for key, value in asdict(generation).items() if value is not None}
-
-
-def _read_standard_input() -> str:
-    from refzoo.loaders.containers.json_files import MAX_BYTES
-    from refzoo.records import STANDARD_INPUT, text_lines
-
-    lines = []
-    size = 0
-    for line in text_lines(STANDARD_INPUT):
-        lines.append(line)
-        size += len(line)
-        if size > MAX_BYTES:
-            raise refzoo.RefzooError("the prompt on standard input is over the limit of 64 MiB; shorten it")
-    return "".join(lines)
 
 
 def _template_option(text: str) -> tuple[str, object]:

@@ -2,14 +2,15 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 from typer import Argument, Option
 
 import refzoo
+from refzoo.load_options import LoadOptions
 
-from .common import Base, Context, Device, DType, GpuLayers, Json, Model, Packed, Revision, Task, Tokenizer, load_as
-from .printing import print_warning, show
+from .common import Column, Format, Json, Model, load_as, loads, pairs_in
+from .printing import show
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,171 +19,113 @@ TextsFile = Annotated[
     Path,
     Argument(
         metavar="FILE",
-        help="A text on each line; JSON Lines or a JSON list, of strings or of objects with 'text'; "
-        "or a table with a column 'text'. - for standard input.",
+        help="The texts: a file with one per line, JSON Lines or a JSON list of strings or of objects with 'text', "
+        "or a CSV, TSV or Parquet table with a column 'text'. - is standard input.",
     ),
 ]
-Format = Annotated[
-    str | None, Option("--format", help="text, json, csv or tsv. By default, the file's name or first line tells.")
-]
-BatchSize = Annotated[int, Option(help="The most texts that run together.")]
-Instruction = Annotated[str | None, Option(help="For a reranker: its task, in place of the model's own.")]
-PromptName = Annotated[str | None, Option(help="For an embedder: one of its prompts, such as query.")]
-Dimensions = Annotated[int | None, Option(help="For an embedder: keep so many values, and normalise them again.")]
+BatchSize = Annotated[int, Option(help="Maximum number of texts in a batch.")]
+Instruction = Annotated[str | None, Option(help="Instruction for a reranker, in place of its default one.")]
+PromptName = Annotated[str | None, Option(help="Name of one of an embedding model's own prompts, such as query.")]
+Dimensions = Annotated[int | None, Option(help="Truncate embeddings to this many dimensions.")]
 
 
+@loads()
 def embed(
     model: Model,
     file: TextsFile,
-    output: Annotated[Path | None, Option("-o", "--output", help="Write the vectors to this .npy file.")] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="Write the embeddings to this .npy file instead.")
+    ] = None,
     prompt_name: PromptName = None,
-    prompt: Annotated[str | None, Option(help="Put this before each text.")] = None,
+    prompt: Annotated[str | None, Option(help="Prefix to add to each text.")] = None,
     dimensions: Dimensions = None,
     batch_size: BatchSize = 32,
-    form: Format = None,
-    revision: Revision = None,
-    base: Base = None,
-    context: Context = None,
-    task: Task = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    dtype: DType = "float32",
-    packed: Packed = False,
-    tokenizer: Tokenizer = None,
+    columns: Column = None,
+    format: Format = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Give each text a vector of unit length, as JSON Lines in the file's order."""
-    from refzoo.text_files import TextFile
-    from refzoo.vector_files import npy_target, write_rows
+    """Compute an embedding for each text in a file.
 
-    from .text_jobs import TextJob, numbers
+    It prints one line of JSON per text, in the file's order."""
+    from refzoo.data.vector_files import npy_target, write_rows
+
+    from .text_jobs import TextFile, numbers
 
     target = None if output is None else npy_target(output)
-    texts = TextFile(file, ("text",), form)
-    loaded = load_as(
-        refzoo.EmbeddingModel,
-        model,
-        revision=revision,
-        base=base,
-        context=context,
-        task=task,
-        device=device,
-        gpu_layers=gpu_layers,
-        dtype=dtype,
-        packed=packed,
-        tokenizer=tokenizer,
-    )
+    texts = TextFile(file, ("text",), pairs_in(columns), format, keeps_places=target is not None)
+    loaded = load_as(refzoo.EmbeddingModel, model, options)
     prompt = loaded.chosen_prompt(prompt_name, prompt)
     run = partial(loaded.embed, prompt=prompt, dimensions=dimensions, batch_size=batch_size)
     no_vectors = run([])  # This checks the options, so that no line is blamed for them.
-    job = TextJob(texts, loaded.activity, partial(loaded.input_ids, prompt=prompt), run)
+    windows = texts.windows(loaded.activity, partial(loaded.input_ids, prompt=prompt), run)
     if target is None:
-        job.print(lambda vector: {"embedding": numbers(vector)}, as_json)
+        texts.print(windows, lambda vector: {"embedding": numbers(vector)}, as_json)
         return
-    shape = [write_rows(target, no_vectors, job.rows()), no_vectors.shape[1]]
+    shape = [write_rows(target, no_vectors, (vectors for _, vectors in windows)), no_vectors.shape[1]]
     show(as_json, {"path": target, "shape": shape}, f"wrote {target} {shape}")
 
 
+@loads()
 def rerank(
     model: Model,
-    query: Annotated[str, Argument(help="What the documents are scored against.")],
+    query: Annotated[str, Argument(help="The search query.")],
     file: TextsFile,
     instruction: Instruction = None,
     batch_size: BatchSize = 32,
-    form: Format = None,
-    revision: Revision = None,
-    base: Base = None,
-    context: Context = None,
-    task: Task = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    dtype: DType = "float32",
-    packed: Packed = False,
-    tokenizer: Tokenizer = None,
+    columns: Column = None,
+    format: Format = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Score each document against a query, as JSON Lines in the file's order. 'document' may stand for 'text'."""
-    from refzoo.text_files import TextFile
+    """Score documents by their relevance to a query.
 
-    from .text_jobs import TextJob, numbers
+    It prints one line of JSON per document, in the file's order. The column may be 'text' or 'document'."""
+    from .text_jobs import TextFile, numbers
 
     def describe(logits: "Tensor") -> dict[str, object]:
-        score, _ = numbers(logits.softmax(-1))
+        score, _ = numbers(logits.double().softmax(-1))
         (difference,) = numbers(logits[:1] - logits[1:])
         return {"score": score, "logit_difference": difference}
 
-    texts = TextFile(file, ("text", "document"), form)
-    loaded = load_as(
-        refzoo.RerankModel,
-        model,
-        revision=revision,
-        base=base,
-        context=context,
-        task=task,
-        device=device,
-        gpu_layers=gpu_layers,
-        dtype=dtype,
-        packed=packed,
-        tokenizer=tokenizer,
-    )
+    texts = TextFile(file, ("text", "document"), pairs_in(columns), format)
+    loaded = load_as(refzoo.RerankModel, model, options)
     run = partial(loaded.answer_logits, query, instruction=instruction, batch_size=batch_size)
     run([])  # This checks the query and the options, so that no line is blamed for them.
     check = partial(loaded.input_ids, query, instruction=instruction)
-    TextJob(texts, loaded.activity, check, run).print(describe, as_json)
+    texts.print(texts.windows(loaded.activity, check, run), describe, as_json)
 
 
+@loads()
 def classify(
     model: Model,
     file: TextsFile,
     batch_size: BatchSize = 32,
-    form: Format = None,
-    revision: Revision = None,
-    base: Base = None,
-    context: Context = None,
-    task: Task = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    dtype: DType = "float32",
-    packed: Packed = False,
-    tokenizer: Tokenizer = None,
+    columns: Column = None,
+    format: Format = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Give each text its labels' probabilities, as JSON Lines in the file's order."""
-    from refzoo.text_files import TextFile
+    """Classify each text in a file.
 
-    from .text_jobs import TextJob
+    It prints one line of JSON per text, with the probability of each label, in the file's order."""
+    from .text_jobs import TextFile, numbers
 
-    texts = TextFile(file, ("text",), form)
-    loaded = load_as(
-        refzoo.ClassifierModel,
-        model,
-        revision=revision,
-        base=base,
-        context=context,
-        task=task,
-        device=device,
-        gpu_layers=gpu_layers,
-        dtype=dtype,
-        packed=packed,
-        tokenizer=tokenizer,
-    )
+    def describe(logits: "Tensor") -> dict[str, object]:
+        """Only labels that exclude each other have a winner, and a regression has no probabilities."""
+        result: dict[str, object] = {}
+        if loaded.config.activation == "softmax":
+            result["label"] = labels[int(logits.argmax())]
+        if loaded.config.activation != "none":
+            result["probabilities"] = dict(zip(labels, numbers(loaded.probabilities(logits)), strict=True))
+        result["logits"] = dict(zip(labels, numbers(logits), strict=True))
+        return result
+
+    texts = TextFile(file, ("text",), pairs_in(columns), format)
+    loaded = load_as(refzoo.ClassifierModel, model, options)
+    labels = loaded.labels
+    if len(set(labels)) < len(labels):  # JSON's keys must differ.
+        labels = [f"{index}: {label}" for index, label in enumerate(labels)]
     run = partial(loaded.logits, batch_size=batch_size)
     run([])  # This checks the options, so that no line is blamed for them.
-    labels = loaded.labels
-    if len(set(labels)) < len(labels):
-        print_warning(f"{model}: two labels have one name, so each label is given with its number")
-        labels = [f"{index}: {label}" for index, label in enumerate(labels)]
-    TextJob(texts, loaded.activity, loaded.input_ids, run).print(partial(_classified, loaded, labels), as_json)
-
-
-def _classified(model: "refzoo.ClassifierModel", labels: list[str], logits: "Tensor") -> dict[str, object]:
-    """Only labels that exclude each other have a winner, and a regression has no probabilities."""
-    from .text_jobs import numbers
-
-    result: dict[str, object] = {}
-    if model.config.activation == "softmax":
-        result["label"] = labels[int(logits.argmax())]
-    if model.config.activation != "none":
-        result["probabilities"] = dict(zip(labels, numbers(model.probabilities(logits)), strict=True))
-    result["logits"] = dict(zip(labels, numbers(logits), strict=True))
-    return result
+    texts.print(texts.windows(loaded.activity, loaded.input_ids, run), describe, as_json)

@@ -6,74 +6,44 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Unpack
 
 from typer import Argument, BadParameter, Option
 
 import refzoo
+from refzoo.load_options import KeywordOptions, LoadOptions
 
-from .common import (
-    DEVICES,
-    Base,
-    Context,
-    Device,
-    DType,
-    Fused,
-    GpuLayers,
-    Json,
-    Model,
-    Packed,
-    Quant,
-    Revision,
-    Task,
-    Tokenizer,
-)
+from .common import Column, Format, Json, Model, Quant, items_in, keywords, loads, pairs_in
 from .printing import show
 
-if TYPE_CHECKING:
-    from refzoo.training.base_task import ClassWeights
-
 SECONDS_FOR_THE_FIRST = 30  # to report an error that all processes have met
-DataFile = Annotated[Path, Argument(help="JSON Lines, a JSON list, CSV, TSV, Parquet, or a text.")]
-Column = Annotated[list[str] | None, Option("--column", "--columns", help="FIELD=NAME, such as text=sentence.")]
-Window = Annotated[int | None, Option(help="Cut each plain text into windows of this many tokens.")]
-Output = Annotated[Path, Option("-o", "--output", help="A name that ends in .gguf, or a folder.")]
+DataFile = Annotated[Path, Argument(help="The data: JSON Lines, a JSON list, CSV, TSV, Parquet or plain text.")]
+Window = Annotated[int | None, Option(help="Split plain text into sequences of this many tokens.")]
+Language = Annotated[str | None, Option(help="Language of the speech in rows that do not give one, such as de.")]
+Output = Annotated[
+    Path, Option("-o", "--output", help="Where to write the model: a .gguf file, or else a Hugging Face folder.")
+]
 Question = Annotated[
-    str | None, Option(help="For rows of text and label: the instructions, or a question as JSON or a .json file.")
+    str | None,
+    Option(help="The question that a decision model answers about each text: plain text, JSON or a .json file."),
 ]
 
 
-def _items(given: list[str] | None) -> list[str]:
-    """An option may be repeated, or list several items between commas."""
-    return [item.strip() for text in given or () for item in text.split(",") if item.strip()]
-
-
-def _pairs(given: list[str] | None, form: str) -> dict[str, str]:
-    pairs = {}
-    for text in given or ():
-        for item in _items([text]) if text.count("=") > 1 else [text]:
-            name, equals, value = item.rpartition("=")
-            if not equals:
-                raise BadParameter(f"expected {form}, not {item!r}")
-            pairs[name.strip()] = value.strip()
-    return pairs
-
-
-def _class_weights(given: list[str] | None) -> "ClassWeights | None":
+def _class_weights(given: list[str] | None) -> str | dict[str, float] | None:
     if given == ["balanced"]:
         return "balanced"
     form = "balanced or LABEL=NUMBER"
     try:
-        return {label: float(weight) for label, weight in _pairs(given, form).items()} or None
+        return {label: float(weight) for label, weight in pairs_in(given, form).items()} or None
     except ValueError:
         raise BadParameter(f"expected {form}, not {given}") from None
 
 
 @contextmanager
-def _one_voice() -> Iterator[bool]:
-    """Gives whether this process speaks. Under `accelerate launch` that is the first alone.
+def _first_process() -> Iterator[bool]:
+    """Yields whether this is the first process under `accelerate launch`, which is the only one that prints.
 
-    The launcher stops the others when it fails. So another one reports an error only if it is still running later.
+    If the first fails, the launcher stops the rest. Another process reports its error only if that does not happen.
     """
     if os.environ.get("RANK", "0") == "0":
         yield True
@@ -86,202 +56,155 @@ def _one_voice() -> Iterator[bool]:
         raise
 
 
+@loads()
 def finetune(
     model: Model,
-    train_file: DataFile,
+    data: DataFile,
     output: Output,
-    method: Annotated[str, Option(help="head, lora or full.")] = "lora",
-    task: Annotated[str | None, Option(help="decision or classification puts a new head on a backbone.")] = None,
+    method: Annotated[
+        str, Option(help="What to train: head (only the head), lora (a LoRA adapter) or full (all weights).")
+    ] = "lora",
+    task: Annotated[str | None, Option(help="Add a new head to a text model: decision or classification.")] = None,
     question: Question = None,
-    eval_data: Annotated[Path | None, Option(help="Rows to validate on. The best weights are exported.")] = None,
-    eval_every: Annotated[int | None, Option(help="Steps between validations. By default, an epoch's.")] = None,
-    patience: Annotated[int | None, Option(help="Stop after this many validations with no new best.")] = None,
-    max_steps: Annotated[int | None, Option(help="Take at most this many steps.")] = None,
-    column: Column = None,
+    eval_data: Annotated[
+        Path | None, Option(help="Validation data. The weights that do best on it are the ones saved.")
+    ] = None,
+    eval_every: Annotated[int | None, Option(help="Validate every this many steps. Default: once per epoch.")] = None,
+    patience: Annotated[int | None, Option(help="Stop early after this many validations without improvement.")] = None,
+    max_steps: Annotated[int | None, Option(help="Maximum number of optimiser steps.")] = None,
+    columns: Column = None,
+    format: Format = None,
     window: Window = None,
-    shuffle_options: Annotated[bool, Option("--shuffle-options", help="Vary the order of a choice's options.")] = False,
-    class_weights: Annotated[list[str] | None, Option(help="balanced, or LABEL=NUMBER.")] = None,
-    adapter_only: Annotated[bool, Option("--adapter-only", help="Write the LoRA without its base.")] = False,
-    log_with: Annotated[list[str] | None, Option(help="A tracker of accelerate's, such as tensorboard.")] = None,
-    epochs: Annotated[int | None, Option(help="By default 30 for head, else 3, or 6 with --shuffle-options.")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate. The default suits the method.")] = None,
-    head_lr: Annotated[float | None, Option(help="That of a head under lora or full.")] = None,
-    batch_size: Annotated[int, Option(help="Rows in one step, over all processes.")] = 8,
-    seed: int = 0,
-    rank: Annotated[int, Option(help="Of LoRA.")] = 16,
-    alpha: Annotated[float | None, Option(help="Of LoRA. By default, twice the rank.")] = None,
-    dropout: Annotated[float, Option(help="Of LoRA.")] = 0.0,
-    target: Annotated[list[str] | None, Option(help="LoRA only on the layers that match, such as q_proj.")] = None,
-    mixed_precision: Annotated[str | None, Option(help="bf16 or fp16.")] = None,
-    accumulation: Annotated[int, Option(help="Run a step's rows in at least this many parts.")] = 1,
-    gradient_checkpointing: Annotated[bool, Option("--gradient-checkpointing", help="Less memory, more time.")] = False,
-    save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
-    calibrate: Annotated[Path | None, Option(help="Held-out rows to fit a decision model's temperatures on.")] = None,
+    language: Language = None,
+    shuffle_options: Annotated[
+        bool, Option("--shuffle-options", help="Shuffle the options of choices and yes-or-no questions in training.")
+    ] = False,
+    class_weights: Annotated[
+        list[str] | None, Option(help="Weight the loss by class: 'balanced', or LABEL=NUMBER (repeatable).")
+    ] = None,
+    adapter_only: Annotated[
+        bool, Option("--adapter-only", help="Save only the LoRA adapter. If MODEL is an adapter, go on training it.")
+    ] = False,
+    log_with: Annotated[
+        list[str] | None,
+        Option(help="Log to an experiment tracker that accelerate supports, such as tensorboard. Repeatable."),
+    ] = None,
+    epochs: Annotated[
+        int | None,
+        Option(help="Number of epochs. Default: 30 with --method head; otherwise 3, or 6 with --shuffle-options."),
+    ] = None,
+    lr: Annotated[float | None, Option(help="Peak learning rate. The default depends on --method.")] = None,
+    head_lr: Annotated[
+        float | None, Option(help="Learning rate of the decision or classifier head, with --method lora or full.")
+    ] = None,
+    batch_size: Annotated[int, Option(help="Examples per optimiser step, summed over all processes.")] = 8,
+    seed: Annotated[int, Option(help="Random seed for the new weights and the order of the data.")] = 0,
+    rank: Annotated[int | None, Option(help="Rank of the LoRA matrices. Default: 16.")] = None,
+    alpha: Annotated[
+        float | None, Option(help="LoRA alpha: the update is scaled by alpha / rank. Default: twice the rank.")
+    ] = None,
+    dropout: Annotated[float, Option(help="Dropout probability in the LoRA layers.")] = 0.0,
+    targets: Annotated[
+        list[str] | None, Option("--target", help="Apply LoRA only to the layers that match, as q_proj. Repeatable.")
+    ] = None,
+    mixed_precision: Annotated[str | None, Option(help="Train in mixed precision: bf16 or fp16.")] = None,
+    accumulation: Annotated[
+        int, Option(help="Gradient accumulation: split each batch into at least this many parts, to save memory.")
+    ] = 1,
+    gradient_checkpointing: Annotated[
+        bool,
+        Option("--gradient-checkpointing", help="Recompute activations in the backward pass: less memory, but slower."),
+    ] = False,
+    shard: Annotated[
+        bool, Option("--shard", help="With --method full, spread the model over the processes of accelerate launch.")
+    ] = False,
+    save_every: Annotated[int | None, Option(help="Save a checkpoint every this many steps.")] = None,
+    calibration_data: Annotated[
+        Path | None, Option("--calibrate", help="Held-out data to calibrate a decision model or a classifier on.")
+    ] = None,
     quant: Quant = None,
-    revision: Revision = None,
-    base: Base = None,
-    device: Annotated[str | None, Option(help=f"{DEVICES} By default, accelerate's choice.")] = None,
-    gpu_layers: GpuLayers = None,
-    packed: Packed = False,
-    tokenizer: Tokenizer = None,
-    context: Context = None,
+    teacher: Annotated[
+        str | None, Option(help="Distil from this model: the loss is the KL divergence from its predictions.")
+    ] = None,
     as_json: Json = False,
+    **options: Unpack[KeywordOptions],
 ) -> None:
-    """Train a model and export it. Run again after a kill, it resumes."""
-    with _one_voice() as speaks:
-        result = refzoo.finetune(
-            model,
-            train_file,
-            output,
-            method,
-            task,
-            question=question,
-            eval_data=eval_data,
-            eval_every=eval_every,
-            patience=patience,
-            max_steps=max_steps,
-            columns=_pairs(column, "FIELD=NAME"),
-            window=window,
-            shuffle_options=shuffle_options,
-            class_weights=_class_weights(class_weights),
-            adapter_only=adapter_only,
-            log_with=_items(log_with),
-            calibration_data=calibrate,
-            quant=quant,
-            device=device,
-            gpu_layers=gpu_layers,
-            packed=packed,
-            tokenizer=tokenizer,
-            epochs=epochs,
-            lr=lr,
-            head_lr=head_lr,
-            batch_size=batch_size,
-            seed=seed,
-            rank=rank,
-            alpha=alpha,
-            dropout=dropout,
-            targets=_items(target) or None,
-            mixed_precision=mixed_precision,
-            accumulation=accumulation,
-            gradient_checkpointing=gradient_checkpointing,
-            save_every=save_every,
-            revision=revision,
-            base=base,
-            context=context,
-        )
-    if speaks:
+    """Fine-tune a model and save the result.
+
+    If it is interrupted, run the same command again to resume from the last checkpoint."""
+    given = keywords(
+        locals(),
+        columns=pairs_in(columns),
+        class_weights=_class_weights(class_weights),
+        log_with=items_in(log_with),
+        targets=items_in(targets) or None,
+    )
+    with _first_process() as is_first:
+        result = refzoo.finetune(**given)
+    if is_first:
         show(as_json, result)
 
 
+@loads("decoding")
 def evaluate(
     model: Model,
-    test_file: DataFile,
+    data: DataFile,
     question: Question = None,
-    column: Column = None,
+    columns: Column = None,
+    format: Format = None,
     window: Window = None,
-    revision: Revision = None,
-    base: Base = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    dtype: DType = "float32",
-    packed: Packed = False,
-    fused: Fused = None,
-    tokenizer: Tokenizer = None,
-    context: Context = None,
-    task: Task = None,
+    language: Language = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Measure accuracy (decisions, classifiers), word error rate (speech) or perplexity (text)."""
-    with _one_voice() as speaks:
-        figures = refzoo.evaluate(
-            model,
-            test_file,
-            question,
-            columns=_pairs(column, "FIELD=NAME"),
-            window=window,
-            shared=True,
-            revision=revision,
-            base=base,
-            device=device,
-            gpu_layers=gpu_layers,
-            dtype=dtype,
-            packed=packed,
-            fused=fused,
-            tokenizer=tokenizer,
-            context=context,
-            task=task,
-        )
-    if speaks:
+    """Measure a model on test data.
+
+    It reports accuracy for decision models and classifiers, word error rate for speech, and perplexity for text."""
+    given = keywords(locals(), columns=pairs_in(columns))
+    with _first_process() as is_first:
+        figures = refzoo.evaluate(**given, shared=True)
+    if is_first:
         show(as_json, figures)
 
 
+@loads()
 def calibrate(
     model: Model,
-    held_out_file: DataFile,
+    data: DataFile,
     output: Output,
     question: Question = None,
-    column: Column = None,
+    columns: Column = None,
+    format: Format = None,
     quant: Quant = None,
-    revision: Revision = None,
-    base: Base = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    context: Context = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Fit a decision model's temperatures on held-out rows."""
-    figures = refzoo.calibrate(
-        model,
-        held_out_file,
-        output,
-        quant,
-        question,
-        columns=_pairs(column, "FIELD=NAME"),
-        revision=revision,
-        base=base,
-        device=device,
-        gpu_layers=gpu_layers,
-        context=context,
-    )
-    show(as_json, figures)
+    """Calibrate the probabilities of a decision model or a classifier.
+
+    It fits softmax temperatures on held-out data, and saves the model with them."""
+    show(as_json, refzoo.calibrate(**keywords(locals(), columns=pairs_in(columns))))
 
 
+@loads()
 def drift(
     model: Model,
-    other: Model,
-    data_file: DataFile,
+    other: Annotated[str, Argument(help="The version to compare with MODEL, such as a quantised copy.")],
+    data: DataFile,
     question: Question = None,
-    threshold: Annotated[float | None, Option(help="List the answers whose probability crosses this.")] = None,
-    column: Column = None,
+    threshold: Annotated[
+        float | None,
+        Option(help="List the answers whose probability is above this for one model and below it for the other."),
+    ] = None,
+    columns: Column = None,
+    format: Format = None,
     window: Window = None,
-    revision: Annotated[str | None, Option(help="A commit, a branch or a tag of MODEL on the hub.")] = None,
-    other_revision: Annotated[str | None, Option(help="The same for OTHER.")] = None,
-    base: Base = None,
-    other_base: Annotated[str | None, Option(help="The same for OTHER.")] = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    packed: Packed = False,
-    context: Context = None,
-    task: Task = None,
+    language: Language = None,
+    other_revision: Annotated[str | None, Option(help="Like --revision, but for OTHER.")] = None,
+    other_base: Annotated[str | None, Option(help="Like --base, but for OTHER.")] = None,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
-    """Show how the answers differ between two files of one model."""
-    figures = refzoo.drift(
-        model,
-        other,
-        data_file,
-        question,
-        threshold=threshold,
-        columns=_pairs(column, "FIELD=NAME"),
-        window=window,
-        revision=revision,
-        other_revision=other_revision,
-        base=base,
-        other_base=other_base,
-        device=device,
-        gpu_layers=gpu_layers,
-        packed=packed,
-        context=context,
-        task=task,
-    )
-    show(as_json, figures)
+    """Compare the outputs of two versions of a model.
+
+    Use it to see what quantising changed, for example."""
+    show(as_json, refzoo.drift(**keywords(locals(), columns=pairs_in(columns))))

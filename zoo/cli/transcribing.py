@@ -3,65 +3,50 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from typer import Argument, Exit, Option
 
 import refzoo
+from refzoo.load_options import LoadOptions
 
-from .common import (
-    Base,
-    CudaGraph,
-    Device,
-    Dither,
-    DType,
-    Fused,
-    GpuLayers,
-    Json,
-    Language,
-    Model,
-    Packed,
-    Punctuation,
-    Revision,
-    Tokenizer,
-    load_as,
-)
-from .printing import BAD_INPUT, print_error, to_json
+from .common import Dither, Json, Language, Model, Punctuation, load_as, loads
+from .printing import BAD_INPUT, print_error, print_text, to_json
 
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 # Under these endings a line of text is code, settings or data, and not a transcript.
-OTHER_SUFFIXES = frozenset(
-    """
+OTHER_SUFFIXES = """
     .bat .c .cfg .conf .cpp .css .csv .cu .env .go .h .html .ini .ipynb .java .jinja .js .json .jsonl .key .lock .pem
     .pub .py .rs .sh .sha256 .sql .srt .toml .ts .tsv .vtt .xml .yaml .yml
     """.split()  # noqa: SIM905
-)
-_SUBTITLES = re.compile(r"WEBVTT\b|1\r?\n\d+:\d\d:\d\d,\d{3} --> ")
+# How subtitles start, and the whole of a transcript's JSON.
+TRANSCRIPT = re.compile(rb'WEBVTT\b|1\r?\n\d+:\d\d:\d\d,\d{3} --> |\{"audio": .*"chunks": \[.*\}\s*\Z')
+ONE_LINE = re.compile(rb"[^{\[\n\0][^\n\0]*\n\Z|\r?\n\Z")  # that is not JSON
 
 
+@loads("decoding")
 def transcribe(
     model: Model,
     audio: Annotated[list[Path], Argument(help="Audio or video files.")],
     language: Language = "en",
     punctuation: Punctuation = True,
-    form: Annotated[str | None, Option("--format", help="text, json, srt or vtt. By default, as -o ends.")] = None,
-    output: Annotated[str | None, Option("-o", "--output", help="A file; for several recordings, a folder.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="For each chunk. By default, all there is room for.")] = None,
-    batch_size: Annotated[int, Option(min=1, help="Chunks decoded together.")] = 4,
+    form: Annotated[
+        str | None,
+        Option("--format", help="Output format: text, json, srt or vtt. Default: from the extension of -o, else text."),
+    ] = None,
+    output: Annotated[
+        str | None, Option("-o", "--output", help="File to write, or a folder if there are several recordings.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(help="Token limit for each chunk of up to 35 seconds. Default: as many as the decoder allows."),
+    ] = None,
+    batch_size: Annotated[int, Option(min=1, help="Number of audio chunks in a batch.")] = 4,
     dither: Dither = True,
-    revision: Revision = None,
-    base: Base = None,
-    device: Device = "cpu",
-    gpu_layers: GpuLayers = None,
-    dtype: DType = "float32",
-    packed: Packed = False,
-    fused: Fused = None,
-    tokenizer: Tokenizer = None,
-    cuda_graph: CudaGraph = False,
     as_json: Json = False,
+    **options: Unpack[LoadOptions],
 ) -> None:
     """Transcribe recordings of any length."""
     from refzoo.loaders.containers.atomic import replacing_file
@@ -69,23 +54,15 @@ def transcribe(
     from refzoo.ops.errors import require
 
     is_one = len(audio) == 1
-    form = _choose_format(form, output, as_json)
+    by_suffix = {suffix: name for name, suffix in SUFFIXES.items()}
+    form = (form or by_suffix.get(Path(output or "").suffix.lower(), "text")).lower()
+    require(form in SUFFIXES, f"--format must be one of {', '.join(SUFFIXES)}, not {form}")
+    if as_json and not output:
+        form = "json"
     require(output or is_one or form in ("text", "json"), "subtitles of several recordings need -o FOLDER")
     require(not is_one or user_path(audio[0]).exists(), f"{audio[0]}: no such file")
     targets = _targets(audio, output, SUFFIXES[form]) if output else {}
-    loaded = load_as(
-        refzoo.SpeechModel,
-        model,
-        revision=revision,
-        base=base,
-        device=device,
-        gpu_layers=gpu_layers,
-        dtype=dtype,
-        packed=packed,
-        fused=fused,
-        tokenizer=tokenizer,
-        cuda_graph=cuda_graph,
-    )
+    loaded = load_as(refzoo.SpeechModel, model, options)
     code = loaded.language_code(language)
 
     def transcribe_batch(paths: list[Path]) -> list["refzoo.Transcript"]:
@@ -99,42 +76,18 @@ def transcribe(
             print_error(result)
             documents.append({"audio": path, "error": str(result)})
             continue
-        documents.append(_document(path, result))
-        text = _formatted(path, result, form)
+        documents.append({"audio": path} | asdict(result))
+        as_line = to_json(documents[-1]) if form == "json" else result.text
+        text = {"srt": result.srt(), "vtt": result.vtt()}.get(form, as_line + "\n")
         if output:
             with replacing_file(targets[path]) as file:
                 file.write_text(text, encoding="utf-8")
         elif form != "json":
-            print(text if is_one else f"{path}: {text}", end="")
+            print_text(text if is_one else f"{path}: {text}", end="")
     if as_json or (form == "json" and not output):
-        print(to_json(documents[0] if is_one else documents))
+        print_text(to_json(documents[0] if is_one else documents))
     if any("error" in document for document in documents):
         raise Exit(BAD_INPUT)
-
-
-def _choose_format(asked: str | None, output: str | None, as_json: bool) -> str:
-    if as_json and not output:
-        return "json"
-    if not asked:
-        by_suffix = {suffix: form for form, suffix in SUFFIXES.items()}
-        return by_suffix.get(Path(output or "").suffix.lower(), "text")
-    if asked.lower() not in SUFFIXES:
-        raise refzoo.RefzooError(f"--format must be one of {', '.join(SUFFIXES)}, not {asked}")
-    return asked.lower()
-
-
-def _document(audio: Path, transcript: "refzoo.Transcript") -> dict[str, object]:
-    return {"audio": audio} | asdict(transcript)
-
-
-def _formatted(audio: Path, transcript: "refzoo.Transcript", form: str) -> str:
-    if form == "srt":
-        return transcript.srt()
-    if form == "vtt":
-        return transcript.vtt()
-    if form == "json":
-        return to_json(_document(audio, transcript)) + "\n"
-    return transcript.text + "\n"
 
 
 def _targets(recordings: list[Path], output: str, suffix: str) -> dict[Path, Path]:
@@ -155,21 +108,12 @@ def _targets(recordings: list[Path], output: str, suffix: str) -> dict[Path, Pat
 
 
 def _is_transcript(path: Path) -> bool:
-    """In any of the four formats. Plain text has no mark of its own, so it is known by being one line."""
-    from refzoo.loaders.containers.json_files import MAX_BYTES, parse_json
-    from refzoo.records import require_utf8
+    """Plain text has no mark of its own, so it is known by being one line."""
+    from refzoo.loaders.containers.json_files import MAX_BYTES
 
-    if path.stat().st_size > MAX_BYTES:
-        return False
-    text = require_utf8(path.read_bytes().decode(errors="surrogateescape"))
-    if _SUBTITLES.match(text):
-        return True
-    with suppress(refzoo.RefzooError):
-        document = parse_json(text)
-        if isinstance(document, dict | list):
-            return all(key in document for key in ("audio", "text", "chunks"))
-    is_one_line = text.endswith("\n") and text.count("\n") == 1
-    return is_one_line and path.suffix.lower() not in OTHER_SUFFIXES
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES)
+    return bool(TRANSCRIPT.match(content) or (path.suffix.lower() not in OTHER_SUFFIXES and ONE_LINE.match(content)))
 
 
 def _transcripts(

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from gguf import LlamaFileType
 from torch import Generator, Tensor
 
 from refzoo.loaders.containers.atomic import replacing_file
@@ -20,7 +21,7 @@ KEPT_DENSE = ("ffn_gate_inp", "ssm_conv1d")  # llama.cpp never quantises these.
 
 @dataclass(frozen=True)
 class Scales:
-    """Where a block's float16 numbers lie, in bytes. A negative place counts from the block's end."""
+    """Where a block's float16 numbers are, in bytes. A negative place counts from the block's end."""
 
     scale: int = 0
     minimum: int | None = None
@@ -51,8 +52,11 @@ def write_random_blocks(path: Path, kind: str, seed: int) -> None:
     generator = Generator().manual_seed(seed % 2**64)
     tensors = {name: _entry(tensor, kind, generator) for name, tensor in stored.items()}
     architecture = metadata.pop("general.architecture")
-    del metadata["general.file_type"]  # It names a mixture of types, and some types have none of their own.
-    keys = {key: TypedValue(value, metadata.types[key]) for key, value in metadata.items()}
+    # Some types are only named as a mixture, of which the small one is the purest.
+    name = f"MOSTLY_{kind}"
+    file_type = LlamaFileType[name if name in LlamaFileType.__members__ else f"{name}_S"]
+    values = {**metadata, "general.file_type": int(file_type)}
+    keys = {key: TypedValue(value, metadata.types[key]) for key, value in values.items()}
     with replacing_file(path) as new:
         write_gguf(new, architecture, keys, tensors)
 
@@ -68,7 +72,7 @@ def _entry(tensor: Stored, kind: str, generator: Generator) -> Entry:
 
 
 def random_blocks(kind: str, count: int, size: float, generator: Generator) -> Tensor:
-    """Bytes [count, n], whose values lie about 0 with a spread of about `size`."""
+    """Bytes [count, n], whose values are centred on 0 with a spread of about `size`."""
     _, block_bytes = block_size(kind)
     blocks = torch.randint(256, (count, block_bytes), dtype=torch.uint8, generator=generator)
 

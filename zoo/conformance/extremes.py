@@ -15,8 +15,12 @@ ZERO_TOKEN = 7  # The inputs of a model with small values have this token, whose
 
 
 def large_scores(module: CausalLM) -> None:
+    """Each query is its own token's key, which so wins by far. Rounding would decide between large random scores."""
+    head_dim = module.config.head_dim
     for attention in _attentions(module):
         parts = dict(attention.named_children())
+        for of_queries, of_key in zip(parts["q_proj"].parameters(), parts["k_proj"].parameters(), strict=True):
+            of_queries.unflatten(0, (-1, head_dim)).copy_(of_key)  # The model has one key head.
         last = parts.get("q_norm", parts["q_proj"])  # A norm would undo a larger projection.
         _scale(last, SCORE_GAIN)
 
@@ -40,6 +44,12 @@ def outliers(module: CausalLM) -> None:
         for channel, value in OUTLIERS.items():
             gains[channel] /= abs(value)
         _scale(norm, gains)
+
+
+def large_embedding(module: CausalLM) -> None:
+    """The blocks then add less than the residual stream holds, so one's rounding is not magnified by the next."""
+    table = module.model.embed_tokens.weight
+    table *= table.shape[1] ** 0.5
 
 
 def small_values(module: CausalLM) -> None:

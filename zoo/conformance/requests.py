@@ -3,18 +3,19 @@
 import random
 import wave
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from refzoo.goldens.record.stored_golden import Golden
 from refzoo.loaders.registry import Task
+from refzoo.model import AnyModel
 from refzoo.ops.log_mel import HOP, SAMPLE_RATE
+from refzoo.text.language import LanguageModel
+from refzoo.tiny_tokenizers import COMMON_WORDS
 
-from ..goldens.stored_golden import Golden
-from ..model import AnyModel
-from ..text.language import LanguageModel
-from ..text.tiny_tokenizer import COMMON_WORDS
 from .cases import Request
 from .extremes import ZERO_TOKEN
 
@@ -38,7 +39,35 @@ def _for_text(request: Request, model: AnyModel, generator: random.Random, clip:
     prompt = _ids(request.tokens, model, generator)
     if len(prompt) > ZERO_TOKEN:
         prompt[ZERO_TOKEN] = ZERO_TOKEN
-    return {"prompt": prompt, "step_ids": _ids(request.steps, model, generator)}
+    ids = prompt + _ids(request.steps, model, generator)
+    if request.has_high_ids:
+        assert isinstance(model, LanguageModel)
+        ids = [model.config.vocab_size - 1 - token for token in ids]
+    return {"prompt": ids[: request.tokens], "step_ids": ids[request.tokens :]}
+
+
+def with_shared_ids(arguments: Arguments, request: Request, model: AnyModel, text_seed: str) -> Arguments:
+    """All requests of a case have one `text_seed`, and so take their shared ids from one text."""
+    if not request.shared:
+        return arguments
+    text = _ids(max(part.stop for part in request.shared), model, random.Random(text_seed))
+    ids = [text[place] for part in request.shared for place in part]
+    ids += (arguments["prompt"] + arguments["step_ids"])[len(ids) :]
+    return {"prompt": ids[: request.tokens], "step_ids": ids[request.tokens :]}
+
+
+def rounds_of(
+    request: Request, step_ids: list[int], model: AnyModel, generator: random.Random, text_seed: str
+) -> list[object]:
+    """The steps in groups, each followed by the tokens that are then rejected."""
+    steps = iter(step_ids)
+    text = _ids(request.drafts.stop, model, random.Random(text_seed))
+    others = _ids(sum(rejected for _, rejected in request.rounds), model, generator)
+    drafts = iter(text[request.drafts.start :] + others)
+    return [
+        {"ids": [*islice(steps, kept), *islice(drafts, rejected)], "accepted": kept}
+        for kept, rejected in request.rounds
+    ]
 
 
 def _for_pooling(request: Request, model: AnyModel, generator: random.Random, clip: Path) -> Arguments:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
+from refzoo.goldens.record.inputs import ID_LIMIT, read_indices
 from refzoo.loaders.containers.json_files import read_json, write_json
 from refzoo.loaders.containers.settings import Settings
 from refzoo.loaders.containers.sources import Source
@@ -10,8 +12,10 @@ from refzoo.loaders.containers.user_paths import user_path
 from refzoo.ops.errors import blame, require
 
 FORMAT = "refzoo-suite"
-VERSION = 1
+VERSION = 2  # Version 2 added a case's features.
 INDEX = "suite.json"
+ROLLBACK = "rollback"
+FEATURES = (ROLLBACK,)
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,39 @@ class Case:
     models: dict[str, str]  # by format
     input: str
     goldens: list[str]  # one for each request; none where the port's own ids are judged
+    features: list[str]  # what a port must declare to be given the case
 
 
 @dataclass(frozen=True)
 class Suite:
     root: Path
     cases: list[Case]
+
+
+class Round(NamedTuple):
+    start: int  # a position
+    ids: list[int]
+    accepted: int
+
+
+class History(NamedTuple):
+    """A request as the port ran it."""
+
+    ids: list[int]  # with its steps
+    prompt: int  # a count of tokens
+    rounds: list[Round]
+
+
+class Requests(NamedTuple):
+    """A case's input."""
+
+    histories: list[History]
+    together: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is one request, with one token in each step."""
+        return len(self.histories) == 1 and not self.histories[0].rounds
 
 
 def write_index(root: Path, cases: list[Case], seed: int) -> None:
@@ -52,6 +83,25 @@ def read_suite(source: Source) -> Suite:
     return Suite(root, cases)
 
 
+def read_requests(path: Path) -> Requests:
+    with blame(path):
+        document = Settings(read_json(path))
+        histories = [_history(Settings(request, "requests.")) for request in document.get("requests", list)]
+        return Requests(histories, document.get("together", bool, False))
+
+
+def _history(request: Settings) -> History:
+    prompt = read_indices(request, "prompt_ids", ID_LIMIT)
+    steps = read_indices(request, "step_ids", ID_LIMIT) if request.get("step_ids", list, []) else []
+    rounds = []
+    start = len(prompt)
+    for entry in request.get("rounds", list, []):
+        one = Settings(entry, "requests.rounds.")
+        rounds.append(Round(start, read_indices(one, "ids", ID_LIMIT), one.size("accepted")))
+        start += rounds[-1].accepted
+    return History(prompt + steps, len(prompt), rounds)
+
+
 def _case(entry: Settings) -> Case:
     models = entry.section("models")
     return Case(
@@ -60,11 +110,12 @@ def _case(entry: Settings) -> Case:
         models={key: _inside(models.get(key, str)) for key in models.values},
         input=_inside(entry.get("input", str)),
         goldens=[_inside(path) for path in entry.texts("goldens")],
+        features=entry.texts("features", []),
     )
 
 
 def _inside(path: str) -> str:
     parts = PurePosixPath(path.replace("\\", "/")).parts
     is_inside = parts and parts[0] != "/" and ".." not in parts and ":" not in path and path.isprintable()
-    require(is_inside, f"{path!r} does not lie inside the suite")
+    require(is_inside, f"{path!r} is not inside the suite")
     return path

@@ -1,7 +1,7 @@
 """The texts and chats on which tokenizers and templates usually differ."""
 
 # The tokenizer has merges for these, so that a wrong split before the merges gives other ids.
-WORDS = ("123", "23", "'s", "'S", "'ll", "ĠĠĠ", "ĊĊ", "ĠĊ", "Ġ1", "Ġ.", ".Ċ", "!!", "Ã©", "ĉĉ", "čĊ")
+WORDS = ("23", "123", "'s", "'S", "'ll", "ĠĠĠ", "ĊĊ", "ĠĊ", "Ġ1", "Ġ.", ".Ċ", "!!", "Ã©", "ĉĉ", "čĊ")
 TEMPLATE = """\
 {%- if messages[0].role != 'system' %}
     {{- '<|im_start|>system\\nBe brief.<|im_end|>\\n' }}

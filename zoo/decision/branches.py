@@ -1,6 +1,6 @@
 """Runs questions as branches off the tokens they share, so that a state passes through the backbone once.
 
-Where the backbone obeys masks, branches lie end to end in one sequence. Each keeps the positions that it would have
+Where the backbone obeys masks, branches are concatenated in one sequence. Each keeps the positions that it would have
 in a row of its own, and sees the trunk and itself. Otherwise each branch goes on from a copy of the trunk's cache.
 """
 
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from refzoo.batching import groups, pad_right, sorted_batches
 from refzoo.loaders.edits import classes_in, foreign_code
 from refzoo.loaders.weights import skeleton
 from refzoo.loaders.wrappers import unwrapped
 from refzoo.models import Decision2, Decision2Config, DecoderConfig
 from refzoo.ops import KVCache
+from refzoo.steps import PREFILL_TOKENS
+from refzoo.watching import Prompts, is_hooked, running, warn_of_padding
 
-from ..batching import groups, pad_right
-from ..sites import Prompts, is_hooked, running, warn_of_padding
-from ..steps import PREFILL_TOKENS
 from .questions import Row, shared_length
 
 BATCH_TOKENS = 2048
@@ -121,9 +121,9 @@ def option_logits(
     keeps_order = is_hooked(module)
 
     def run_small() -> None:
-        if not keeps_order:
-            small.sort(key=lambda pair: len(pair[1].ids))  # Like lengths need the least padding.
-        for batch in groups(small, lambda batch: len(batch) * max(len(tree.ids) for _, tree in batch) <= BATCH_TOKENS):
+        lengths = [len(tree.ids) for _, tree in small]
+        for numbers in sorted_batches(lengths, tokens=BATCH_TOKENS, keeps_order=keeps_order):
+            batch = [small[number] for number in numbers]
             logits = iter(_run(module, [tree for _, tree in batch]))
             for index, tree in batch:
                 results[index] = [next(logits) for _ in tree.query_rows]

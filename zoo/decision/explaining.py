@@ -6,15 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from refzoo.batching import groups
+from refzoo.display.showing import BLUE, ORANGE, Shown, chip, heading, join, note, shade, table
+from refzoo.display.terminal import inert_line
 from refzoo.loaders.progress import progress
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.models import Decision2
 from refzoo.ops.errors import require
+from refzoo.watching import hooked, with_gradient
 
-from ..batching import groups
-from ..display import BLUE, ORANGE, Shown, chip, heading, join, note, shade, table
-from ..hooks import capture
-from ..terminal import inert_line
 from .branches import option_logits
 from .questions import PREFIX, Question, Row
 
@@ -23,7 +23,7 @@ METHODS: dict[Method, str] = {
     "leave-one-out": "how far the log-odds of {option!r} fall when that token alone is left out",
     "gradient": "its embedding, less the prompt's mean one, times the gradient of the log-odds of {option!r}",
 }
-ROWS_AT_ONCE = 16  # Their left-out tokens are neighbours, so they share all that comes before.
+ROWS_AT_ONCE = 16  # These rows leave out neighbouring tokens, so they share a long prefix.
 
 
 @dataclass(repr=False)
@@ -34,7 +34,7 @@ class Explanation(Shown):
     temperature: float
     option: str  # the one that the weights are for
     tokens: list[str]  # the state's
-    weights: Tensor  # [tokens]; a positive one speaks for the option
+    weights: Tensor  # [tokens]; a positive weight supports the option
     method: Method
 
     @property
@@ -55,7 +55,7 @@ class Explanation(Shown):
             for text, weight in zip(self.tokens, weights, strict=True)
         ]
         method = METHODS[self.method].format(option=self.option)
-        legend = f"Blue speaks for it and orange against, up to {largest:.3g}. A token's weight is {method}."
+        legend = f"Blue tokens support it and orange ones oppose it, up to {largest:.3g}. A token's weight is {method}."
         terms = table(rows, ("option", "probability", "logit", *self.terms))
         return join([terms, heading(f"Why {self.option}"), *chips, note(legend)])
 
@@ -64,12 +64,13 @@ class Explanation(Shown):
 def logit_terms(module: Decision2, question: Question, row: Row) -> dict[str, Tensor]:
     """They sum to the logits as answered."""
     config = module.config
-    with capture(module.head, "bilinear_term", "mlp_term") as seen:
+    seen: dict[str, Tensor] = {}
+    with hooked(module.head, ("bilinear_term", "mlp_term"), seen.__setitem__):
         logits = _logits(module, row)
     require(logits.isfinite().all(), "the model's logits are not finite; check its weights and its dtype")
     terms = {
-        "bilinear": seen["bilinear_term"][0][0].to("cpu", torch.float64),
-        "mlp": seen["mlp_term"][0][0].to("cpu", torch.float64),
+        "bilinear": seen["bilinear_term"][0].to("cpu", torch.float64),
+        "mlp": seen["mlp_term"][0].to("cpu", torch.float64),
         "bias": question.biased(torch.zeros_like(logits), config),
     }
     # A hook or an edit may have changed the head's sum.
@@ -100,14 +101,18 @@ def explanation(
         return scaled[chosen] - torch.cat((scaled[:chosen], scaled[chosen + 1 :])).logsumexp(0)
 
     if method == "gradient":
-        with torch.enable_grad(), capture(module.model, "embed_tokens", keep_graph=True) as seen:
+        seen: dict[str, Tensor] = {}
+
+        def track(path: str, output: Tensor) -> Tensor:
+            return seen.setdefault(path, with_gradient(output))
+
+        with torch.enable_grad(), hooked(module.model, ["embed_tokens"], track):
             target = log_odds(_logits(module, row))
-        (embeddings,) = seen["embed_tokens"]
+        embeddings = seen["embed_tokens"]
         (gradient,) = torch.autograd.grad(target, embeddings)
         weights = ((embeddings - embeddings.mean(1)).detach() * gradient).sum(-1)[0, places].tolist()
     else:
-        with torch.no_grad():
-            whole = log_odds(_logits(module, row))
+        whole = log_odds(option_logits(module, [[row]])[0][0])
         parts = groups(progress("Explaining", "tokens", places), lambda part: len(part) <= ROWS_AT_ONCE)
         without = (raw for part in parts for raw in option_logits(module, [[_without(row, at) for at in part]])[0])
         weights = [float(whole - log_odds(raw)) for raw in without]

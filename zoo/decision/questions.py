@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.json_files import check_depth
-from refzoo.loaders.plain_numbers import is_array, plain_tree
+from refzoo.loaders.plain_numbers import is_array, json_default
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.models.decision2 import QUESTION_TYPES, Decision2Config
 from refzoo.ops.errors import RefzooError, blame, require
@@ -29,7 +29,7 @@ Questions = Mapping[str, object]
 
 
 class Request(NamedTuple):
-    state: str  # as it stands in the prompt
+    state: str  # as it appears in the prompt
     questions: Mapping[str, Any]  # They are unchecked JSON, since a bad question fails alone.
 
 
@@ -69,8 +69,12 @@ class Question:
     def checked_row(self, state: str, tokenizer: Tokenizer, config: Decision2Config) -> Row:
         """The row, if it fits. One that is far too long is refused before all of it is tokenized."""
         if tokenizer.overflows("".join(self.pieces(state)), config.context):
-            raise overflow(config)
-        return check_length(self.row(state, tokenizer), config)
+            raise too_long(config, f"over {config.context:,}")
+        row = self.row(state, tokenizer)
+        if len(row.ids) > config.context:
+            raise too_long(config, f"{len(row.ids):,}")
+        require(max(row.ids) < config.backbone.vocab_size, "the tokenizer gives an id that the model's embedding lacks")
+        return row
 
     def biased(self, logits: Tensor, config: Decision2Config) -> Tensor:
         """The logits in float64, with a score's bias. Training rows may list the levels in any order."""
@@ -107,7 +111,10 @@ def _confidence(shares: Mapping[str, float]) -> float:
 
 
 def canonical(value: object) -> str:
-    return json.dumps(plain_tree(value), sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    compact = (",", ":")
+    return json.dumps(
+        value, sort_keys=True, separators=compact, ensure_ascii=False, allow_nan=False, default=json_default
+    )
 
 
 def payload_text(value: object, what: str = "a description") -> str:
@@ -159,13 +166,7 @@ def parse_question(question: object, max_options: int = 255) -> Question:
         raise RefzooError(f"type must be choice, noul or score, not {_show(kind)}")
     instructions = payload_text(question.get("instructions"), "instructions")
     require(instructions, "instructions must not be empty")
-    criteria = question.get("criteria")
-    if kind == "choice":
-        options = _choice_options(criteria, max_options)
-    elif kind == "score":
-        options = _score_options(criteria)
-    else:
-        options = _noul_options(criteria)
+    options = _options(kind, question.get("criteria"), max_options)
     for key, description in options.items():
         payload_text(key, "a key of criteria")
         if description is not None or kind != "choice":
@@ -173,20 +174,16 @@ def parse_question(question: object, max_options: int = 255) -> Question:
     return Question(kind, instructions, options)
 
 
-def _choice_options(criteria: object, max_options: int) -> dict[str, object]:
-    if not isinstance(criteria, Mapping) or not 2 <= len(criteria) <= max_options:
-        raise RefzooError(f"a choice's criteria must be an object of 2 to {max_options} options")
-    require(all(isinstance(key, str) and key for key in criteria), "a choice's criteria need non-empty string keys")
-    return dict(criteria)
-
-
-def _score_options(criteria: object) -> dict[str, object]:
-    if not isinstance(criteria, list | tuple) or not 2 <= len(criteria) <= MAX_LEVELS:
-        raise RefzooError(f"a score's criteria must be a list of 2 to {MAX_LEVELS} levels")
-    return {str(level): description for level, description in enumerate(criteria)}
-
-
-def _noul_options(criteria: object) -> dict[str, object]:
+def _options(kind: str, criteria: object, max_options: int) -> dict[str, object]:
+    if kind == "choice":
+        if not isinstance(criteria, Mapping) or not 2 <= len(criteria) <= max_options:
+            raise RefzooError(f"a choice's criteria must be an object of 2 to {max_options} options")
+        require(all(isinstance(key, str) and key for key in criteria), "a choice's criteria need non-empty string keys")
+        return dict(criteria)
+    if kind == "score":
+        if not isinstance(criteria, list | tuple) or not 2 <= len(criteria) <= MAX_LEVELS:
+            raise RefzooError(f"a score's criteria must be a list of 2 to {MAX_LEVELS} levels")
+        return {str(level): description for level, description in enumerate(criteria)}
     given = {} if criteria is None else criteria
     if not isinstance(given, Mapping) or not given.keys() <= NOUL_DEFAULTS.keys():
         raise RefzooError('a noul\'s criteria must be null, or an object with no keys but "false" and "true"')
@@ -195,26 +192,12 @@ def _noul_options(criteria: object) -> dict[str, object]:
     return {**NOUL_DEFAULTS, **given}
 
 
-def check_length(row: Row, config: Decision2Config) -> Row:
-    if len(row.ids) > config.context:
-        raise overflow(config, len(row.ids))
-    require(max(row.ids) < config.backbone.vocab_size, "the tokenizer gives an id that the model's embedding lacks")
-    return row
-
-
-def overflow(config: Decision2Config, tokens: int | None = None) -> RefzooError:
-    limit = config.context
-    count = f"over {limit:,}" if tokens is None else f"{tokens:,}"
+def too_long(config: Decision2Config, count: str) -> RefzooError:
     longest = config.backbone.longest_context
     can_be_longer = config.backbone.context < longest
     advice = f"; load the model with a context (--context) of up to {longest:,}" if can_be_longer else ""
     name = "the chosen context" if config.backbone.chosen_context else "max_input_tokens"
-    return RefzooError(f"the question's row has {count} tokens, and {name} is {limit:,}{advice}")
-
-
-def error_answer(question: object, code: str, message: object) -> Answer:
-    kind = question.get("type") if isinstance(question, Mapping) else None
-    return Answer(type=kind, error=code, message=str(message))
+    return RefzooError(f"the question's row has {count} tokens, and {name} is {config.context:,}{advice}")
 
 
 def shared_length(rows: Sequence[Row]) -> int:

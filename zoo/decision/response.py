@@ -1,9 +1,9 @@
 """A response to a System One request, and how it shows itself."""
 
-from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict, overload
+from typing import Required, TypedDict
 
-from ..display import BLUE, GREY, RED, Report, bar, chip, heading, join, note, shorten, table
-from ..terminal import inert_line
+from refzoo.display.showing import BLUE, GREY, RED, Report, bar, chip, heading, join, note, shorten, table
+from refzoo.display.terminal import inert_line
 
 
 class Answer(TypedDict, total=False):
@@ -31,18 +31,6 @@ class Response(Report):
     model: str
     answers: dict[str, Answer]
     usage: Usage
-
-    if TYPE_CHECKING:
-
-        @overload
-        def __getitem__(self, key: Literal["model"]) -> str: ...
-        @overload
-        def __getitem__(self, key: Literal["answers"]) -> dict[str, Answer]: ...
-        @overload
-        def __getitem__(self, key: Literal["usage"]) -> Usage: ...
-        @overload
-        def __getitem__(self, key: str) -> Any: ...
-        def __getitem__(self, key: str) -> Any: ...
 
     def _html(self) -> str:
         parts = [heading(f"{key}: {_verdict(answer)}") + _bars(answer) for key, answer in self.answers.items()]

@@ -1,26 +1,26 @@
-"""A weight matrix that stays packed, and gives its products, or its values a piece at a time."""
+"""A weight matrix that stays packed, and gives its products, or its values a piece at a time.
+
+The CPU kernels are imported on first use, because they need numba, which is an optional extra.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from refzoo.loaders.containers.stored import Stored
-from refzoo.loaders.device_map import CPU
+from refzoo.loaders.lora import LowRank
 from refzoo.ops.blocks import dequantize
 from refzoo.ops.norms import at_least_float32
 
-from .cpu.tiles import LANES, LAYOUTS, Tiles, empty_tiles, fill_tiles
+from .cpu.tiles import LANES, Tiles, empty_tiles
 
-VALUES_IN_A_PRODUCT = 2**21  # So many are dequantised at once for PyTorch's product.
-VALUES_IN_A_READING = 2**21  # With fewer, most of a load is starting threads; with more, its peak of memory rises.
-ALIGNMENT = 64  # No vector then lies across two lines of the cache.
-FEWEST_TO_TIME = 2**18  # On fewer weights, PyTorch's calls alone take longer than the kernel.
+VALUES_IN_A_PRODUCT = 2**21  # This many weights are dequantised at once for PyTorch's product.
+VALUES_IN_A_READING = 2**21  # With fewer, most of a load is opening the file; with more, its peak of memory rises.
 LARGEST_TO_TIME = 512  # A larger batch goes the way that this one does.
 
 
@@ -61,10 +61,6 @@ class Matrix:
     def allocate(stored: Stored, device: torch.device) -> tuple[Tensor, ...]:
         rows = stored.shape[0]
         return (torch.empty(rows, stored.nbytes // rows, dtype=torch.uint8, device=device),)
-
-    @classmethod
-    def nbytes(cls, stored: Stored) -> int:
-        return sum(part.nbytes for part in cls.allocate(stored, torch.device("meta")))
 
     def store(self, start: int, data: Tensor) -> None:
         self.parts[0][start : start + len(data)] = data
@@ -122,11 +118,13 @@ class Matrix:
     def _kernel_product(self, x: Tensor, rows: int) -> Tensor:
         """With the matrix's first `rows` rows."""
         from .cpu.program import Program
+        from .cpu.races import fastest_streams
 
         assert self.descriptor
         y = x.new_empty(len(x), rows)
         program = Program()
-        program.product(self.kind, self.descriptor._replace(rows=rows), x.contiguous(), y)
+        streams = fastest_streams(self.kind, len(x), rows * self.columns)
+        program.product(self.kind, self.descriptor._replace(rows=rows), x.contiguous(), y, streams=streams)
         program.run()
         return y
 
@@ -138,7 +136,7 @@ class Matrix:
 
     def _kernel_is_faster(self, batch: int) -> bool:
         """Timed on this machine, on one piece of such a matrix and a batch of about this size."""
-        from .cpu.races import kernel_wins
+        from .cpu.races import FEWEST_TO_TIME, first_wins
 
         if self.rows * self.columns < FEWEST_TO_TIME:
             return True
@@ -149,7 +147,7 @@ class Matrix:
             x = torch.ones(timed_batch, self.columns, dtype=torch.float32, device="cpu")
             return partial(self._kernel_product, x, rows), partial(self._torch_product, x, rows)
 
-        return kernel_wins(f"{self.kind} {rows}x{self.columns} batch {timed_batch}", runners)
+        return first_wins(f"{self.kind} {rows}x{self.columns} batch {timed_batch}", runners)
 
 
 class TiledMatrix(Matrix):
@@ -161,6 +159,8 @@ class TiledMatrix(Matrix):
         return empty_tiles(stored.kind, rows, stored.numel // rows, device)
 
     def store(self, start: int, data: Tensor) -> None:
+        from .cpu.tiling import fill_tiles
+
         fill_tiles(Tiles(*self.parts), start, data, self.kind)
 
     @property
@@ -193,26 +193,34 @@ class TiledMatrix(Matrix):
         return rows[places]
 
 
-def allocate_together(weights: Iterable[Stored]) -> dict[Stored, tuple[Tensor, ...]]:
-    """The CPU's memory for all the matrices. Taken one by one, it would have holes where the reading was done."""
-    wanted = {weight: matrix_class(weight, CPU).allocate(weight, torch.device("meta")) for weight in weights}
-    # For so large a block, NumPy asks for huge pages, which are faster both to fill and to read.
-    free = np.empty(sum(part.nbytes + ALIGNMENT for parts in wanted.values() for part in parts), np.uint8)
+class AdaptedMatrix(Matrix):
+    """`base` plus an adapter's up · down. Merging the two would mean rounding the sum to blocks again."""
 
-    def take(like: Tensor) -> Tensor:
-        nonlocal free
-        if not like.nbytes:
-            return torch.empty(like.shape, dtype=like.dtype, device=CPU)
-        start = -free.ctypes.data % ALIGNMENT
-        _gap, taken, free = np.split(free, [start, start + like.nbytes])
-        return torch.from_numpy(taken).view(like.dtype).view(like.shape)
+    def __init__(self, base: Matrix, update: LowRank) -> None:
+        self.base = base
+        self.kind = f"{base.kind} with an adapter"
+        self.device = base.device
+        self.rows = base.rows
+        self.columns = base.columns
+        self.up = update.up.read(base.device) * update.scale
+        self.down = update.down.read(base.device)
 
-    return {weight: tuple(map(take, parts)) for weight, parts in wanted.items()}
+    @property
+    def descriptor(self) -> None:
+        return None
 
+    @property
+    def fits_a_graph(self) -> bool:
+        return self.base.fits_a_graph
 
-def matrix_class(stored: Stored, device: torch.device) -> type[Matrix]:
-    from .cuda.gpu_matrix import GpuMatrix  # That module imports this one.
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self.base.look_up(ids) + self.up[ids] @ self.down
 
-    if device.type != "cpu":
-        return GpuMatrix
-    return TiledMatrix if stored.kind in LAYOUTS else Matrix
+    def pieces(self, values: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        for rows, piece in self.base.pieces(values):
+            yield rows, piece + self.up[rows] @ self.down
+
+    def multiply(self, x: Tensor) -> Tensor:
+        wide = x.to(at_least_float32(x.dtype))
+        update = wide @ self.down.T.to(wide.dtype) @ self.up.T.to(wide.dtype)
+        return (self.base.multiply(wide) + update).to(x.dtype)

@@ -10,17 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map
 
-from refzoo.ops.errors import RefzooError
+from refzoo.ops.errors import require
 
 READ_ONLY = "packed weights cannot be changed; load the model without packed, or use refzoo.patch"
 NOT_TRAINABLE = (
     "packed weights cannot be trained, so this step would change only the norms and biases. Load the model without "
     "packed; or freeze it with module.requires_grad_(False), and then add adapters or unfreeze what is to learn"
 )
-
-
-class PackedWeightError(RefzooError, RuntimeError):
-    """PyTorch's own refusals of an update in place are runtime errors too."""
 
 
 class ReadOnly(Tensor):
@@ -50,8 +46,7 @@ class ReadOnly(Tensor):
             before = condition()
             with torch.inference_mode(False):  # A tensor made in that mode would count no writes.
                 result = tree_map(guarded, func(*args, **(kwargs or {})))
-            if condition() != before:
-                raise PackedWeightError(f"Inplace update refused: {READ_ONLY}")
+            require(condition() == before, READ_ONLY)
             return result
 
 
@@ -68,8 +63,7 @@ def guard_optimizers() -> None:
     """From now on, no optimizer takes a step while it expects to train a packed weight."""
 
     def check(optimizer: Optimizer, args: object, kwargs: object) -> None:
-        for group in optimizer.param_groups:
-            if any(isinstance(weight, StandIn) and weight.requires_grad for weight in group["params"]):
-                raise PackedWeightError(NOT_TRAINABLE)
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        require(not any(isinstance(weight, StandIn) and weight.requires_grad for weight in weights), NOT_TRAINABLE)
 
     register_optimizer_step_pre_hook(check)

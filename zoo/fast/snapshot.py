@@ -2,9 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import is_
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,67 +22,40 @@ def parts_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module
             yield from parts_of(child, f"{path}.{name}" if path else name)
 
 
-class _Views:
-    """Live views of some dictionaries, and the values that they showed at first."""
-
-    def __init__(self) -> None:
-        self._views: list[Iterable[object]] = []
-        self._values: list[object] = []
-        self._empty: list[Sized] = []  # Most are, and that is far quicker to check.
-
-    def _add(self, dictionary: Mapping[str, object] | Mapping[int, object]) -> None:
-        if dictionary:
-            self._views.append(dictionary.values())
-            self._values += dictionary.values()
-        else:
-            self._empty.append(dictionary)
-
-    def holds(self) -> bool:
-        if any(self._empty):
-            return False
-        values = list(chain.from_iterable(self._views))
-        return len(values) == len(self._values) and all(map(is_, values, self._values))
+def namespaces_of(kinds: Iterable[type], is_whole: bool = True) -> list[Mapping[Any, object]]:
+    """Where the code of modules of these classes is looked up."""
+    classes = {base for kind in kinds for base in kind.__mro__} - {nn.Module, object}
+    spaces: list[Mapping[Any, object]] = []
+    if is_whole:
+        spaces += [vars(file) for name, file in list(sys.modules.items()) if name.startswith(MODEL_CODE)]
+        classes |= {nn.Module, *(value for file in spaces for value in file.values() if inspect.isclass(value))}
+    for kind in classes:
+        getattr(kind, "__annotations__", None)  # Its first reading adds an entry, which would look like an edit.
+        spaces.append(vars(kind))
+    return spaces
 
 
-class CodeSnapshot(_Views):
-    """The functions and classes in the models' files, and the methods of the classes that it is told to watch."""
+class Snapshot:
+    """The classes, settings, children, hooks and weights of the parts of `root`.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._classes: set[type] = set()
-        for name, file in list(sys.modules.items()):
-            if name.startswith(MODEL_CODE):
-                self._add(vars(file))
-                self._watch_each(filter(inspect.isclass, vars(file).values()))
-
-    def watch(self, kind: type) -> None:
-        self._watch_each(kind.__mro__)
-
-    def _watch_each(self, classes: Iterable[type]) -> None:
-        for kind in set(classes) - self._classes:
-            self._classes.add(kind)
-            getattr(kind, "__annotations__", None)  # Its first reading adds an entry, which would look like an edit.
-            self._add(vars(kind))
-
-
-class Snapshot(_Views):
-    """The classes, settings, children, hooks and weights of the parts of `root`, and their code.
-
-    With `shared_code`, watching the code is left to the snapshot that this belongs to.
+    That of a whole model also watches the code that all parts share: the models' files, and `nn.Module`. A deep
+    one also watches each expert, the buffers, and settings that are kept in a dict.
     """
 
-    def __init__(self, root: nn.Module, shared_code: CodeSnapshot | None = None) -> None:
-        super().__init__()
-        self.code = shared_code or CodeSnapshot()
-        self._watches_code = shared_code is None
-        self._modules = [module for _, module in parts_of(root)]
+    def __init__(self, root: nn.Module, is_whole: bool = True, is_deep: bool = False) -> None:
+        self._modules = list(root.modules()) if is_deep else [module for _, module in parts_of(root)]
         self._classes = list(map(type, self._modules))
-        for kind in set(self._classes):
-            self.code.watch(kind)
-        for module in self._modules:
-            held = (vars(module), module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks)
-            for dictionary in held:
-                self._add(dictionary)
+        watched = namespaces_of(self._classes, is_whole)
+        for part in self._modules:
+            watched += [vars(part), part._forward_hooks, part._forward_pre_hooks]
+            if is_deep:
+                watched += [value for value in vars(part).values() if type(value) is dict]
+            else:
+                watched += [part._modules, part._parameters]
+        self._empty = [entries for entries in watched if not entries]  # Most are, which is far quicker to check.
+        self._views = [entries.values() for entries in watched if entries]  # They follow any change.
+        self._values = list(chain.from_iterable(self._views))
+
         # `weight.data = …` gives the same parameter other memory, and `share_memory()` moves the memory itself.
         weights = (weight for module in self._modules for weight in module._parameters.values())
         self._weights = [weight for weight in weights if weight is not None and weight.numel()]
@@ -89,9 +63,11 @@ class Snapshot(_Views):
         self._addresses = list(map(Tensor.data_ptr, self._weights))
 
     def holds(self) -> bool:
+        values = list(chain.from_iterable(self._views))
         return (
-            super().holds()
-            and (not self._watches_code or self.code.holds())
+            not any(self._empty)
+            and len(values) == len(self._values)
+            and all(map(is_, values, self._values))
             and list(map(type, self._modules)) == self._classes
             and list(map(Tensor.data_ptr, self._weights)) == self._addresses
             and all(map(Tensor.is_set_to, self._weights, self._memory))

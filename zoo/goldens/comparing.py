@@ -1,37 +1,51 @@
-"""The course of one comparison: from a candidate to its verdict, and from there to the cause."""
+"""The steps of one comparison: fit the port's tensors to the golden, judge them, and search for the cause."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.model import AnyModel
 from refzoo.models import backbone_of
 from refzoo.ops.errors import RefzooError, require
 
-from ..model import AnyModel
-from .arithmetic import BFLOAT16, FLOAT16, FLOAT32, GGML, Arithmetic, CacheType
-from .candidates import Candidate
-from .coarser import coarser_arithmetic, flags_for
-from .demands import missing_names
-from .explanations import NO_FIT
-from .generated import Generated
-from .inputs import IDS_KEY, MASK_KEY, STEPS
-from .judge import Finding, Judge
-from .key_traits import Trait, has_trait
-from .logits import Agreement, agreement, are_log_probabilities, as_logits
-from .measures import Line, first_wrong, overlap
-from .names import from_hidden_states, near_names, renamed, unfused
-from .other_tokens import first_wrong_ids, generated_ids, ids_cause, prompts_of
-from .replies import Choice, Reply
-from .report import Comparison, some_names
-from .routing import Flip, is_choices, is_summed
-from .rows import Fitted, fitted_rows
-from .runs import split_key
-from .scope import gaps_in, weakness_of
-from .stored_golden import Golden
+from .candidates.experts import is_summed
+from .candidates.ids import generated_ids, prompts_of
+from .candidates.logits import Agreement, agreement, are_log_probabilities, as_logits
+from .candidates.names import from_hidden_states, near_names, renamed, unfused
+from .candidates.reading import Candidate
+from .candidates.replies import Choice, Reply
+from .candidates.rows import fitted_rows
+from .candidates.shapes import overlap
+from .diagnose.causes import EndToEndSearch, ReplaySearch
+from .diagnose.explanations import NO_FIT, Cause
+from .diagnose.wrong_tokens import ids_cause
+from .judge.generated import Generated
+from .judge.judging import Finding, Judge
+from .judge.replay import Replay
+from .judge.report import Comparison
+from .judge.scope import gaps_in, missing_names, weakness_of
+from .judge.verdicts import Line, first_wrong, first_wrong_ids
+from .record.arithmetic import BFLOAT16, CACHE_TYPES, FLOAT16, FLOAT32, GGML, INT8, Arithmetic, CacheType
+from .record.inputs import IDS_KEY, MASK_KEY, STEPS
+from .record.keys import Trait, has_trait, is_choices, some_names, split_key
+from .record.routing import Flip
+from .record.stored_golden import Golden
+
+# These arithmetics go from fine to coarse. Each is paired with the largest error that it could explain.
+LADDER = (
+    (FLOAT32.with_cache(CACHE_TYPES["float16"]), 1e-3),
+    (FLOAT16, 1e-2),
+    (FLOAT32.with_cache(CACHE_TYPES["bfloat16"]), 3e-2),
+    (FLOAT32.with_cache(CACHE_TYPES["q8_0"]), 0.1),
+    (BFLOAT16, 0.1),
+    (GGML, 0.1),
+    (INT8, 0.3),
+)
+LOOSENED = 100  # as a factor on a limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,16 +71,12 @@ class Comparing:
         self.notes = [port.note] if port.note else []
         self.open_model = open_model
         self.model = self._model(must_open) if port.tensors else None
-        fitted = self._in_our_terms(port.tensors)
-        self.guessed_padding = fitted.guessed_padding
-        self.port = replace(port, tensors=fitted.tensors)
+        self.port = replace(port, tensors=self._in_our_terms(port.tensors))
         self.tensors = self._shared_tensors()
         self.prompts = prompts_of(self.port.tensors, golden)
         self.tokens = generated_ids(self.port.tensors, golden)
         arithmetic = self._arithmetic().with_cache(terms.cache)
-        self.judge = Judge(
-            golden, self.port, self.tensors, arithmetic, self.notes, terms.tolerances, list(terms.earlier_ids)
-        )
+        self.judge = Judge(golden, self.port, self.tensors, arithmetic, self.notes, terms.tolerances)
         self.finding = Finding([])
         self.top1: float | None = None  # where the port gives tokens
 
@@ -93,7 +103,7 @@ class Comparing:
             not_in_golden=ignored,
             near_names=near_names(ignored, not_compared, self.golden.about.run_class.logits_path),
             missing=missing,
-            gaps=gaps_in(self.golden, compared, is_replay, self.finding.extent, self.guessed_padding),
+            gaps=gaps_in(self.golden, compared, is_replay, self.finding.extent),
             weakness=None if failure else weakness_of(lines, self.golden, self.port.reply is not None),
             would_pass_as=None,
             kl=measured.kl if measured else None,
@@ -105,16 +115,22 @@ class Comparing:
             routing_flips=[self._at_absolute_position(flip) for flip in self.judge.flips],
         )
 
-    def explain(self, report: Comparison) -> None:
-        """Adds the cause to the report. Where no mistake is found, a coarser arithmetic may be the cause."""
-        if self.finding.search is None:
+    def explain(self, report: Comparison, further: Callable[[], Cause | None] = lambda: None) -> None:
+        """Adds the cause to the report. If the `further` search finds none either, it may be a coarser arithmetic."""
+        failed = self.finding.failed
+        if failed is None:
             return
-        cause = self.finding.search()
-        if cause.startswith(NO_FIT) and (coarser := self._coarser_arithmetic()):
+        search: ReplaySearch | EndToEndSearch
+        if isinstance(failed, Replay):
+            search = ReplaySearch(failed, self.finding.lines, self.port, self.terms.earlier_ids, self.notes)
+        else:
+            search = EndToEndSearch(failed, self.finding.lines, self.notes)
+        cause = search.cause() or further()
+        if cause is None and (coarser := self._coarser_arithmetic()):
             report["would_pass_as"] = str(coarser)
             advice = f"This would pass as {coarser}; if the port computes so, state {flags_for(coarser)}"
             cause = f"{NO_FIT}. {advice}. If it does not, this is a mistake."
-        report["likely_cause"] = cause
+        report["likely_cause"] = cause or search.hints()
 
     def _model(self, must_open: bool) -> AnyModel | None:
         try:
@@ -126,7 +142,7 @@ class Comparing:
             self.notes.append(f"{advice} ({error})")
             return None
 
-    def _in_our_terms(self, tensors: Mapping[str, Tensor]) -> Fitted:
+    def _in_our_terms(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         backbone = backbone_of(self.model.config) if self.model else None
         tensors = renamed(tensors, self.terms.names, self.notes)
         tensors = from_hidden_states(tensors, self.golden, backbone.num_hidden_layers if backbone else None)
@@ -230,7 +246,7 @@ class Comparing:
         ]
 
     def _agreement(self, lines: Sequence[Line]) -> Agreement | None:
-        """Over the logits that came from the golden's own tokens."""
+        """KL and top-1 agreement, over the logits that came from the golden's own tokens."""
         pairs = []
         for line in lines:
             key = line["name"]
@@ -284,7 +300,7 @@ def _floating(values: Tensor) -> Tensor:
 
 
 def _stored_arithmetic(tensors: Mapping[str, Tensor]) -> Arithmetic:
-    """That of most tensors; on a tie, the coarsest."""
+    """The arithmetic of most tensors; on a tie, the coarsest."""
     counts = Counter(torch.float32 if values.dtype == torch.float64 else values.dtype for values in tensors.values())
     coarsest_first = (BFLOAT16, FLOAT16, FLOAT32)
     return max(coarsest_first, key=lambda arithmetic: counts[arithmetic.dtype])
@@ -299,3 +315,41 @@ def _narrower_dtype(values: Tensor) -> str | None:
         if torch.equal(rounded, values):
             return arithmetic.name
     return None
+
+
+def coarser_arithmetic(
+    own: Arithmetic, lines: Sequence[Line], is_gguf: bool, judge: Callable[[Arithmetic], Sequence[Line]]
+) -> Arithmetic | None:
+    """The finest one that passes the port, and whose rounding shows in the places where the port is off."""
+    if any("fault" in line for line in lines):
+        return None
+    worst = max(line["error"] or 0 for line in lines if not line["passed"])
+    for arithmetic in _candidates(own, worst, is_gguf):
+        new_lines = judge(arithmetic)
+        if len(new_lines) == len(lines) and not first_wrong(new_lines):
+            return arithmetic if _shows_everywhere(lines, new_lines, arithmetic.name == own.name) else None
+    return None
+
+
+def _candidates(own: Arithmetic, worst: float, is_gguf: bool) -> Iterator[Arithmetic]:
+    names = [arithmetic.name for arithmetic, _ in LADDER]
+    for arithmetic, reach in LADDER:
+        if worst > reach or (arithmetic.ggml and not is_gguf) or (arithmetic.int8 and own.dtype != INT8.dtype):
+            continue
+        if arithmetic.cache:
+            if own.cache is None and (own.name == FLOAT32.name or arithmetic.cache.name == "q8_0"):
+                yield own.with_cache(arithmetic.cache)
+        elif names.index(arithmetic.name) > names.index(own.name):
+            yield arithmetic.with_cache(own.cache)
+
+
+def _shows_everywhere(lines: Sequence[Line], new_lines: Sequence[Line], is_in_cache: bool) -> bool:
+    """A mistake in one place leaves the others exact, which no rounding would. A prompt may go around the cache."""
+    loosened = [old for old, new in zip(lines, new_lines, strict=True) if new["limit"] > LOOSENED * old["limit"]]
+    inexact = [line for line in loosened if line["error"]]
+    return sum(not line["passed"] for line in inexact) >= (0.5 if is_in_cache else 0.9) * len(inexact)
+
+
+def flags_for(arithmetic: Arithmetic) -> str:
+    cache = f" --cache-type {arithmetic.cache.name}" if arithmetic.cache else ""
+    return f"--arithmetic {arithmetic.name}{cache}"

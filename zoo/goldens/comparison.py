@@ -1,33 +1,21 @@
 """Compares a port with a golden, and says where it first goes wrong and why."""
 
 from collections.abc import Callable
-from typing import Unpack
+from typing import Any, Unpack
 
+from refzoo.load_options import LoadOptions
 from refzoo.loaders.containers.sources import Source
 from refzoo.loaders.dtypes import DType
+from refzoo.model import AnyModel
+from refzoo.patterns import Patterns
 
-from ..hooks import Patterns
-from ..loading import LoadOptions
-from ..model import AnyModel
-from .arithmetic import parse_arithmetic, parse_cache_type
-from .candidates import GivenCandidate, read_candidate
+from .candidates.names import Names, read_names
 from .comparing import Comparing, Terms
-from .demands import Tolerance, required_names, tolerances
-from .names import Names, read_names
-from .report import Comparison
-from .stored_golden import lacks_encoder, read_golden
-
-
-class CompareOptions(LoadOptions, total=False):
-    model: AnyModel | Source | None
-    arithmetic: DType | None
-    cache_type: DType | None
-    require: Patterns | None
-    require_replay: bool
-    tolerance: Tolerance | None
-    names: Names | None
-    explain: bool
-    encoder: bool
+from .judge.report import Comparison
+from .judge.scope import Tolerance, required_names, tolerances
+from .opening import GivenCandidate, read_candidate
+from .record.arithmetic import parse_arithmetic, parse_cache_type
+from .record.stored_golden import lacks_encoder, read_golden
 
 
 def compare(
@@ -43,7 +31,6 @@ def compare(
     names: Names | None = None,
     explain: bool = True,
     on_verdict: Callable[[str], object] | None = None,
-    encoder: bool = True,
     **load_options: Unpack[LoadOptions],
 ) -> Comparison:
     """`model` is by default the golden's. `arithmetic` is float32, float16, bfloat16, ggml or int8.
@@ -53,8 +40,8 @@ def compare(
     report's first line before the search for a cause, which `explain=False` leaves out.
     """
     reference = read_golden(golden)
-    if not encoder or lacks_encoder(model):
-        reference = reference.about.run_class.for_decoder(reference)
+    if not load_options.get("encoder", True) or lacks_encoder(model):
+        reference = reference.for_decoder()
     order = reference.about.order
     terms = Terms(
         arithmetic=None if arithmetic is None else parse_arithmetic(arithmetic),
@@ -66,9 +53,7 @@ def compare(
     )
     port = read_candidate(candidate, reference)
     is_named = model is not None or load_options.get("base") is not None
-    comparing = Comparing(
-        reference, port, terms, lambda: reference.open_model(model, encoder, **load_options), is_named
-    )
+    comparing = Comparing(reference, port, terms, lambda: reference.open_model(model, **load_options), is_named)
     report = comparing.verdict()
     if on_verdict:
         on_verdict(report.headline())
@@ -77,7 +62,7 @@ def compare(
     return report
 
 
-def assert_matches(golden: Source, candidate: GivenCandidate, **options: Unpack[CompareOptions]) -> Comparison:
+def assert_matches(golden: Source, candidate: GivenCandidate, **options: Any) -> Comparison:
     """`compare`, for a test: a failure raises `AssertionError` with the report."""
     __tracebackhide__ = True
     report = compare(golden, candidate, **options)

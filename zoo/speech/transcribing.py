@@ -2,10 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypedDict, Unpack, overload
+from typing import NamedTuple, TypedDict, Unpack, cast, overload
 
 import numpy as np
 import torch
@@ -13,17 +13,18 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from refzoo.arguments import require_count
+from refzoo.batching import TokenRow, groups
+from refzoo.decoding import Decoded, NonFiniteLogits, generate_tokens
+from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.progress import progress
+from refzoo.model import Model
 from refzoo.models import CohereAsr, CohereAsrConfig, ModelConfig
 from refzoo.ops.errors import RefzooError, require
-from refzoo.ops.log_mel import SAMPLE_RATE
+from refzoo.ops.log_mel import HOP, SAMPLE_RATE
+from refzoo.watching import explain_non_finite
 
-from ..arguments import require_count
-from ..batching import groups
-from ..decoding import Decoded, NonFiniteLogits, generate_tokens
-from ..hooks import explain_non_finite
-from ..model import Model
-from .audio import Audio, Rate, as_clips, chunks, clip_name, is_one_clip, is_silent
+from .audio import Audio, Rate, chunks, clip_name, is_one_clip, is_silent, read_chunk
 from .transcript import Chunk, Transcript, clock, loops
 
 PROMPT = (
@@ -50,6 +51,20 @@ class Piece(NamedTuple):
     samples: np.ndarray
 
 
+@dataclass(frozen=True)
+class ClipRow(TokenRow):
+    clip: np.ndarray
+
+    @property
+    def kind(self) -> tuple[int, int]:
+        """The outputs that read the audio are not cut to each row's length, so a batch has no padding."""
+        return len(self.clip), len(self.ids)
+
+    @property
+    def size(self) -> int:
+        return len(self.clip) // HOP
+
+
 def pad_clips(
     clips: Sequence[np.ndarray], device: torch.device | str = "cpu", multiple: int = 1
 ) -> tuple[Tensor, Tensor]:
@@ -68,7 +83,7 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
         assert isinstance(config, CohereAsrConfig)
         return replace(config, encoder=None)
 
-    # To a type checker a file's name is also a sequence of names, so the overload for one clip must stand first.
+    # To a type checker a file's name is also a sequence of names, so the overload for one clip must come first.
     @overload
     def transcribe(  # type: ignore[overload-overlap]
         self, audio: Audio, language: str = ..., punctuation: bool = ..., **options: Unpack[TranscribeOptions]
@@ -100,22 +115,36 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
         require_count("batch_size", batch_size)
         wanted = require_count("max_new_tokens", room if max_new_tokens is None else max_new_tokens)
         limit = min(room, wanted)
-        limit_is_context = max_new_tokens is None or wanted > room
 
-        clips = as_clips(audio)
+        clips = cast(Sequence[Audio], [audio] if is_one_clip(audio) else audio)
+        pieces = (Piece(index, *cut) for index, clip in enumerate(clips) for cut in chunks(clip, sample_rate))
         found: list[list[Chunk]] = [[] for _ in clips]
         with progress("Transcribing", "s of audio") as bar:
-            for batch in groups(_pieces(clips, sample_rate), lambda batch: len(batch) <= batch_size):
+            for batch in groups(pieces, lambda batch: len(batch) <= batch_size):
                 rows = self._decode([piece.samples for piece in batch], prompt, limit, dither)
                 for piece, row in zip(batch, rows, strict=True):
-                    chunk = self._chunk(piece, row, limit_is_context)
+                    chunk = self._chunk(piece, row, limit_is_context=limit == room)
                     if chunk.warning:
                         place = f"{clip_name(clips[piece.clip])}: the chunk at {clock(chunk.start)}"
-                        warnings.warn(f"{place} {chunk.warning}; its text is kept as it came", stacklevel=2)
+                        warnings.warn(f"{place} {chunk.warning}", stacklevel=2)
                     found[piece.clip].append(chunk)
                     bar.update(round(chunk.end - chunk.start))
         transcripts = [_joined(clip_chunks, language, prompt) for clip_chunks in found]
         return transcripts[0] if is_one_clip(audio) else transcripts
+
+    def input_rows(self, given: object) -> dict[str, TokenRow]:
+        """The decoder reads the English prompt, or the ids in a dict with `audio` and `ids`."""
+        fields = given if isinstance(given, Mapping) else {"audio": given}
+        require("audio" in fields and fields.keys() <= {"audio", "ids"}, "give a clip, or a dict with audio and ids")
+        ids = plain_tree(fields.get("ids", self.prompt_ids()))
+        known = range(self.config.vocab_size)
+        are_ids = isinstance(ids, list) and all(type(token) is int and token in known for token in ids)
+        require(are_ids and 0 < len(ids) <= self.config.max_position_embeddings, "ids must be tokens that fit")
+        return {"": ClipRow(ids, read_chunk(cast(Audio, fields["audio"])))}
+
+    def _forward(self, ids: Tensor, rows: Sequence[TokenRow], needs_output: bool) -> Tensor:
+        memory = self.module.encode(*pad_clips([cast(ClipRow, row).clip for row in rows], self.device))
+        return self.module(ids, memory, keep=None if needs_output else ids[:, :0])
 
     def language_code(self, language: str) -> str:
         """`EN` and `en-US` are `en`. The vocabulary has more languages, which the model gets fluently wrong."""
@@ -155,21 +184,16 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
     def _chunk(self, piece: Piece, row: Decoded, limit_is_context: bool) -> Chunk:
         ended = row.stop_reason == "end_token"
         text_ids = row.token_ids[:-1] if ended else row.token_ids
+        silent = is_silent(piece.samples)
         return Chunk(
             start=piece.start / SAMPLE_RATE,
             end=(piece.start + len(piece.samples)) / SAMPLE_RATE,
-            text=self.tokenizer.decode(text_ids, skip_special_tokens=True).strip(),
+            text="" if silent else self.tokenizer.decode(text_ids, skip_special_tokens=True).strip(),
             token_ids=row.token_ids,
             stop_reason="context" if limit_is_context and not ended else row.stop_reason,
             looped=loops(row.token_ids),
-            silent=is_silent(piece.samples),
+            silent=silent,
         )
-
-
-def _pieces(clips: Sequence[Audio], sample_rate: Rate | None) -> Iterator[Piece]:
-    for index, clip in enumerate(clips):
-        for start, samples in chunks(clip, sample_rate):
-            yield Piece(index, start, samples)
 
 
 def _joined(clip_chunks: list[Chunk], language: str, prompt: list[int]) -> Transcript:

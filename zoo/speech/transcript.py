@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..display import RED, Shown, chip, shorten, table
+from refzoo.display.showing import RED, Shown, chip, shorten, table
 
 LOOP_REPEATS = 4
 LOOP_TOKENS = 24
@@ -20,13 +20,13 @@ class Chunk:
     token_ids: list[int]
     stop_reason: str  # "end_token"; or "max_new_tokens" or "context", where the text is cut short
     looped: bool = False
-    silent: bool = False  # The model writes a sentence for silence too.
+    silent: bool = False  # The model invents words for silence. They stay in `token_ids`, and out of `text`.
 
     @property
     def warning(self) -> str:
         causes = []
         if self.silent:
-            causes.append("is silent (any words are invented)")
+            causes.append("is silent (so it has no text)")
         if self.stop_reason != "end_token":
             causes.append(f"hit the token limit ({self.stop_reason})")
         if self.looped:
@@ -35,7 +35,7 @@ class Chunk:
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    """Whether some phrase stands LOOP_REPEATS times in a row, over at least LOOP_TOKENS tokens."""
+    """Whether some phrase occurs LOOP_REPEATS times in a row, over at least LOOP_TOKENS tokens."""
     for period in range(1, LONGEST_PHRASE + 1):
         run = 0
         for earlier, token in zip(tokens, tokens[period:], strict=False):

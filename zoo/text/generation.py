@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from ..display import BLUE, ORANGE, Shown, chip, join, note, shorten
+from refzoo.display.showing import BLUE, ORANGE, Shown, chip, join, note, shorten
 
 
 class TokenChance(TypedDict):

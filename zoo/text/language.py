@@ -1,48 +1,43 @@
 """Text generation."""
 
-import warnings
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral
-from typing import Unpack, cast, overload
+from typing import Any, Unpack, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from refzoo.arguments import require_count
+from refzoo.batching import TokenRow, in_batches, pad_right
+from refzoo.decoding import Decoded, NonFiniteLogits, Repeat, numbered_repeats, token_stream
+from refzoo.loaders.extras import require_extra
+from refzoo.loaders.plain_numbers import plain
 from refzoo.loaders.progress import progress
 from refzoo.loaders.tokenizers.messages import GivenMessage, is_message, plain_messages
 from refzoo.loaders.wrappers import unwrapped
+from refzoo.model import Model
 from refzoo.models import CausalLM, DecoderConfig
 from refzoo.ops.errors import RefzooError, blame, require
+from refzoo.watching import KEEPS_GRAPH, explain_non_finite
 
-from ..arguments import require_count
-from ..batching import pad_right
-from ..decoding import Decoded, NonFiniteLogits, token_stream
-from ..hooks import KEEPS_GRAPH, explain_non_finite
-from ..model import Model
-from ..sites import is_hooked, warn_of_padding
 from .generation import Generation, Stream, TokenChance
-from .options import ChatOptions, GenerateOptions, Options, split_options, without_numpy
-from .scoring import Pair, Score, continuation_logprobs
+from .options import GenerateOptions, Options, split_options
+from .scoring import Pair, Score, scored
 from .text_stream import TextStream
 
 Array = Tensor | np.ndarray
 Prompt = str | Sequence[int] | Array
 Chat = str | Sequence[GivenMessage]
 MAX_NEW_TOKENS = Options.max_new_tokens
-# A template need not mention these options, or `chat_prompt` itself warns if it does not.
-CHAT_OPTIONS = ("system", "add_generation_prompt", "continue_final_message", "tools", "documents")
-GREEDY_THINKING = (
-    "Qwen advises against greedy decoding while the model thinks, as it tends to repeat itself. Turn thinking off "
-    "(enable_thinking=False, --no-thinking), or sample with temperature 0.6, top-k 20 and top-p 0.95"
-)
 
 
 def _as_many(given: object) -> Sequence[Prompt] | None:
     """None for one text or one list of ids."""
-    plain = without_numpy(given)
-    return plain if isinstance(plain, list | tuple) and not (plain and isinstance(plain[0], Integral)) else None
+    items = plain(given)
+    return items if isinstance(items, list | tuple) and not (items and isinstance(items[0], Integral)) else None
 
 
 def _is_messages(value: object) -> bool:
@@ -55,20 +50,7 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
     task = "text"
     command = "generate"
 
-    # To a type checker a text is also a sequence of texts, so the overloads for one input must stand first.
-    @overload
-    def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: str | Sequence[int],
-        max_new_tokens: int = ...,
-        *,
-        samples: int,
-        **options: Unpack[GenerateOptions],
-    ) -> list[Generation]: ...
-    @overload
-    def generate(
-        self, prompt: Sequence[Prompt], max_new_tokens: int = ..., *, samples: int, **options: Unpack[GenerateOptions]
-    ) -> list[list[Generation]]: ...
+    # To a type checker a text is also a sequence of texts, so the overloads for one input must come first.
     @overload
     def generate(  # type: ignore[overload-overlap]
         self, prompt: str | Sequence[int], max_new_tokens: int = ..., **options: Unpack[GenerateOptions]
@@ -77,10 +59,15 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
     def generate(
         self, prompt: Sequence[Prompt], max_new_tokens: int = ..., **options: Unpack[GenerateOptions]
     ) -> list[Generation]: ...
-    @overload
+    @overload  # With an array or with `samples`, the result's type depends on more than a type checker sees.
     def generate(
-        self, prompt: Array, max_new_tokens: int = ..., **options: Unpack[GenerateOptions]
-    ) -> Generation | list[Generation]: ...
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        max_new_tokens: int = ...,
+        *,
+        samples: int = ...,
+        **options: Unpack[GenerateOptions],
+    ) -> Any: ...
 
     def generate(
         self,
@@ -93,38 +80,26 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         """Continues a text or a list of ids. A list of prompts, or an array with two axes, gives a list.
 
         The options are `temperature`, `top_k`, `top_p`, `seed`, `stop`, `batch_size` and `top_logprobs`.
-        With `samples`, each prompt gives a list of so many generations, from the seeds `seed`, `seed + 1` and so on.
+        With `samples`, each prompt gives a list of that many generations, as if it were repeated that often.
         """
         chosen, _ = split_options(max_new_tokens, {**options, "samples": samples}, templated=False)
-        given = without_numpy(prompt)
-        if not isinstance(given, list | tuple) or (given and isinstance(given[0], Integral)):
-            return self._results([self.prompt_ids(cast(Prompt, given), room=1)], chosen)[0]
+        many = _as_many(prompt)
+        if many is None:
+            return self._generate([self.prompt_ids(cast(Prompt, prompt), room=1)], chosen)[0]
         prompts = []
-        for index, one in enumerate(given):
+        for index, one in enumerate(many):
             with blame(f"prompt {index}"):
                 prompts.append(self.prompt_ids(one, room=1))
-        return self._results(prompts, chosen)
+        return self._generate(prompts, chosen)
 
     @overload
-    def chat(  # type: ignore[overload-overlap]
-        self, messages: Chat, max_new_tokens: int = ..., *, samples: int, **options: object
-    ) -> list[Generation]: ...
+    def chat(
+        self, messages: Chat | Sequence[Chat], max_new_tokens: int = ..., *, samples: int, **options: object
+    ) -> Any: ...
     @overload
-    def chat(  # type: ignore[overload-overlap]
-        self, messages: Sequence[Chat], max_new_tokens: int = ..., *, samples: int, **options: object
-    ) -> list[list[Generation]]: ...
-    @overload
-    def chat(  # type: ignore[overload-overlap]
-        self, messages: Chat, max_new_tokens: int = ..., **options: Unpack[ChatOptions]
-    ) -> Generation: ...
-    @overload  # This and the last one serve a template's own options.
     def chat(  # type: ignore[overload-overlap]
         self, messages: Chat, max_new_tokens: int = ..., **options: object
     ) -> Generation: ...
-    @overload
-    def chat(
-        self, messages: Sequence[Chat], max_new_tokens: int = ..., **options: Unpack[ChatOptions]
-    ) -> list[Generation]: ...
     @overload
     def chat(self, messages: Sequence[Chat], max_new_tokens: int = ..., **options: object) -> list[Generation]: ...
 
@@ -138,18 +113,9 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         chosen, template = split_options(max_new_tokens, options, templated=True)
         are_many = isinstance(messages, list | tuple) and bool(messages) and not _is_messages(messages)
         chats = cast(Sequence[Chat], messages if are_many else [messages])
-        prompts = [self._chat_ids(chat, chosen, template) for chat in chats]
-        generations = self._results(prompts, chosen)
+        prompts = [self.prompt_ids(self.chat_ids(chat, **template), room=1) for chat in chats]
+        generations = self._generate(prompts, chosen)
         return generations if are_many else generations[0]
-
-    @overload
-    def stream(
-        self, prompt: Prompt | Chat, max_new_tokens: int = ..., chat: bool = ..., **options: Unpack[ChatOptions]
-    ) -> Stream: ...
-    @overload
-    def stream(
-        self, prompt: Prompt | Chat, max_new_tokens: int = ..., chat: bool = ..., **options: object
-    ) -> Stream: ...
 
     def stream(
         self, prompt: Prompt | Chat, max_new_tokens: int = MAX_NEW_TOKENS, chat: bool = False, **options: object
@@ -158,11 +124,9 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         is_chat = chat or _is_messages(prompt)
         chosen, template = split_options(max_new_tokens, options, templated=is_chat)
         require(chosen.samples is None, "a stream has one sample; generate and chat give several")
-        if is_chat:
-            ids = self._chat_ids(cast(Chat, prompt), chosen, template)
-        else:
-            ids = self.prompt_ids(cast(Prompt, prompt), room=1)
-        return Stream(self._run([ids], chosen))
+        given = self.chat_ids(cast(Chat, prompt), **template) if is_chat else cast(Prompt, prompt)
+        ids = self.prompt_ids(given, room=1)
+        return Stream(self._run([Repeat(ids, 0)], chosen))
 
     @overload
     def score(  # type: ignore[overload-overlap]
@@ -176,7 +140,7 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
     def score(
         self, prompt: Prompt | Sequence[Prompt], continuation: Prompt | Sequence[Prompt], *, batch_size: int = 8
     ) -> Score | list[Score]:
-        """The log-probability of each token of a continuation. Lists give a list; one of the two may serve for all."""
+        """The log-probability of each token of a continuation. If either argument is a list, so is the result."""
         prompts, continuations = _as_many(prompt), _as_many(continuation)
         require(continuations is None or len(continuations) or prompts is not None, "the continuation is empty")
         counts = {len(many) for many in (prompts, continuations) if many is not None}
@@ -187,24 +151,33 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
                 first = cast(Prompt, prompt) if prompts is None else prompts[index]
                 second = cast(Prompt, continuation) if continuations is None else continuations[index]
                 pairs.append(self.continuation_ids(first, second))
-        found = continuation_logprobs(unwrapped(self.module), pairs, require_count("batch_size", batch_size))
-        scores = [
-            Score(pair.continuation, values, self.tokenizer.pieces(pair.continuation))
-            for pair, values in zip(pairs, found, strict=True)
-        ]
+        scores = scored(unwrapped(self.module), self.tokenizer, pairs, require_count("batch_size", batch_size))
         return scores if counts else scores[0]
 
     def continuation_ids(self, prompt: Prompt, continuation: Prompt) -> Pair:
-        """As `score` runs them. Two texts are tokenized as one, unless a token would then span both."""
-        ids = self.prompt_ids(prompt)
-        rest = without_numpy(continuation)
+        """The ids that `score` and training use. Spaces at the end of the prompt go with the continuation."""
+        rest = plain(continuation)
         if isinstance(rest, str):
             self.refuse_overflow(rest)
-            whole = self.prompt_ids(prompt + rest) if isinstance(prompt, str) else []
-            rest = whole[len(ids) :] if whole[: len(ids)] == ids else self.tokenizer.encode_following(rest)
+        if isinstance(prompt, str):
+            self.refuse_overflow(prompt)
+            if isinstance(rest, str) and rest:
+                prompt, rest = self.tokenizer.encode_continued(prompt, rest)
+            else:
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=False)
+            prompt = self.tokenizer.opened(prompt)
+        elif isinstance(rest, str):
+            rest = self.tokenizer.encode_following(rest)
+        ids = self.prompt_ids(prompt)
         if not isinstance(rest, list | tuple) or not rest:
             raise RefzooError("a continuation is a text or a list of token ids, and is not empty")
         return Pair(ids, self.prompt_ids([*ids, *rest])[len(ids) :])
+
+    def input_rows(self, given: object) -> dict[str, TokenRow]:
+        return {"": TokenRow(self.prompt_ids(cast(Prompt, given)))}
+
+    def _forward(self, ids: Tensor, rows: Sequence[TokenRow], needs_output: bool) -> Tensor:
+        return self.module(ids, keep=None if needs_output else ids[:, :0])
 
     def logits(self, text_or_ids: Prompt) -> Tensor:
         """[T, V]: row t scores the token after token t."""
@@ -214,6 +187,13 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         if not torch.stack(logits.detach().aminmax()).isfinite().all():
             raise RefzooError(explain_non_finite(self.module, lambda: self.module(ids)))
         return logits
+
+    def as_transformers(self) -> tuple[Any, Any]:
+        """A `PreTrainedModel` that runs this model's own module, with no copy, and a tokenizer for it."""
+        require_extra("train", "as_transformers", only=["peft"])
+        from .transformers_view import view_and_tokenizer  # This imports transformers.
+
+        return view_and_tokenizer(unwrapped(self.module), self.tokenizer, self.source)
 
     def chat_ids(self, messages: Chat, system: str | None = None, **template_options: object) -> list[int]:
         """The prompt that `chat` would use."""
@@ -227,30 +207,17 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         self.refuse_overflow(text)
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def _chat_ids(self, messages: Chat, options: Options, template_options: Mapping[str, object]) -> list[int]:
-        ids = self.chat_ids(messages, **cast(ChatOptions, template_options))
-        template = self.tokenizer.template_for(template_options.get("tools"))
-        for name in template_options:
-            if name not in CHAT_OPTIONS and name not in template:
-                warnings.warn(f"the chat template has no option {name}, so it changes nothing", stacklevel=3)
-        if "enable_thinking" in template and not options.sampling():
-            # Whether thinking is on by default differs from template to template.
-            thinking_off = cast(ChatOptions, {**template_options, "enable_thinking": False})
-            if ids != self.chat_ids(messages, **thinking_off):
-                warnings.warn(GREEDY_THINKING, stacklevel=3)
-        return self.prompt_ids(ids, room=1)
-
     def prompt_ids(self, prompt: Prompt, room: int = 0) -> list[int]:
         """A text's ids, or the given ones, checked to fit the context with `room` to spare."""
         if isinstance(prompt, str):
             self.refuse_overflow(prompt)
-        ids = self.tokenizer.encode_framed(prompt) if isinstance(prompt, str) else without_numpy(prompt)
+        ids = self.tokenizer.encode_framed(prompt) if isinstance(prompt, str) else plain(prompt)
         wrong_kind = "a prompt is a text or a flat list of token ids; for messages, use chat"
         if not isinstance(ids, list | tuple):
             raise RefzooError(wrong_kind)
         require(ids, "the prompt is empty; the model needs at least one token to continue")
         if len(ids) + room > self.config.context:
-            raise self._too_long(f"{len(ids):,}", room)
+            raise self._too_long(f"{len(ids):,}")
         require(all(isinstance(token, Integral) for token in ids), wrong_kind)
         last_id = self.config.vocab_size - 1
         require(min(ids) >= 0 and max(ids) <= last_id, f"the prompt has a token id outside 0 to {last_id}")
@@ -261,61 +228,50 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
         if self.tokenizer.overflows(text, self.config.context):
             raise self._too_long(f"over {self.config.context:,}")
 
-    def _too_long(self, tokens: str, room: int = 0) -> RefzooError:
+    def _too_long(self, tokens: str) -> RefzooError:
         context = self.config.context
         longest = self.config.longest_context
-        if context < longest:
-            limit = f"the model was loaded with a context of {context:,}"
-            advice = f"shorten it, or load the model with a context (--context) of up to {longest:,}"
-        else:
-            limit = f"the model's context (max_position_embeddings) is {context:,}"
-            advice = "shorten it"
-        if room:
-            limit += ", new tokens included"
-        return RefzooError(f"the prompt has {tokens} tokens, and {limit}; {advice}")
+        limit = f"the model has a context of {context:,}, new tokens included"
+        more = f", or load the model with a context (--context) of up to {longest:,}" if context < longest else ""
+        return RefzooError(f"the prompt has {tokens} tokens, and {limit}; shorten it{more}")
 
-    def _results(self, prompts: list[list[int]], options: Options) -> list[Generation] | list[list[Generation]]:
+    def _generate(self, given: list[list[int]], options: Options) -> list[Generation] | list[list[Generation]]:
         count = options.samples or 1
-        generations = self._generate([prompt for prompt in prompts for _ in range(count)], options)
-        if options.samples is None:
-            return generations
-        return [generations[start : start + count] for start in range(0, len(generations), count)]
-
-    def _generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
-        """Each prompt stands there once for each of its samples."""
-        order = list(range(len(prompts)))
-        if not is_hooked(self.module):
-            order.sort(key=lambda index: len(prompts[index]))  # Like lengths pad least.
+        prompts = [prompt for prompt in given for _ in range(count)]
+        repeats = numbered_repeats(prompts)
+        lengths = [len(prompt) for prompt in prompts]
         done: dict[int, Generation] = {}
-        with progress("Generating", "prompts", total=len(order)) as bar:
-            for start in range(0, len(order), options.batch_size):
-                batch = order[start : start + options.batch_size]
-                warn_of_padding(self.module, [len(prompts[index]) for index in batch])
-                numbers = [index % (options.samples or 1) for index in batch]
-                events = self._run([prompts[index] for index in batch], options, numbers)
+        with progress("Generating", "prompts", total=len(prompts)) as bar:
+            for batch in in_batches(self.module, lengths, options.batch_size, tokens=math.inf):
+                events = self._run([repeats[index] for index in batch], options)
                 generations = [event for event in events if isinstance(event, Generation)]
                 done.update(zip(batch, generations, strict=True))
                 bar.update(len(batch))
-        return [done[index] for index in range(len(prompts))]
+        in_order = [done[index] for index in range(len(prompts))]
+        if options.samples is None:
+            return in_order
+        return [in_order[start : start + count] for start in range(0, len(prompts), count)]
 
-    def _run(
-        self, prompts: list[list[int]], options: Options, sample_numbers: Sequence[int] | None = None
-    ) -> Iterator[str | Generation]:
+    def _run(self, repeats: list[Repeat], options: Options) -> Iterator[str | Generation]:
         """Decodes one batch. Yields the first row's text as it comes, and then every row's result."""
+        prompts = [repeat.prompt for repeat in repeats]
         rows = [Decoded() for _ in prompts]
         texts = [TextStream(self.tokenizer, options.stops, prompt) for prompt in prompts]
         limits = [min(options.max_new_tokens, self.config.context - len(prompt)) for prompt in prompts]
         step = self._step(self.module, [len(prompt) for prompt in prompts], max(limits))
         padded = pad_right(prompts, device=self.device)
-        end_ids = self.tokenizer.end_ids
-        tokens = token_stream(
-            step, padded, rows, limits, end_ids, options.sampling(), options.top_logprobs, sample_numbers
-        )
+        sampling = options.sampling()
+        choose = sampling.chooser(repeats) if sampling else None
+        tokens = token_stream(step, padded, rows, limits, self.tokenizer.end_ids, choose, options.top_logprobs)
         try:
             for index in tokens:
                 row = rows[index]
                 text = texts[index]
-                _add_last_token(row, text)
+                end_token = row.token_ids[-1] if row.stop_reason == "end_token" else None
+                if end_token is None:
+                    text.push(row.token_ids[-1])
+                if row.stop_reason or text.stopped:
+                    text.finish(end_token)
                 if text.stopped:
                     row.stop_reason = "stop_string"
                 elif row.stop_reason == "max_new_tokens" and limits[index] < options.max_new_tokens:
@@ -324,7 +280,9 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
                 if piece:
                     yield piece
         except NonFiniteLogits as error:
-            raise self._explain_non_finite(prompts[error.row] + error.token_ids) from None
+            ids = torch.tensor([prompts[error.row] + error.token_ids], device=self.device)
+            cause = explain_non_finite(self.module, lambda: self._step(self.module, [ids.shape[1]], 1)(ids))
+            raise RefzooError(cause) from None
         for prompt, row, text in zip(prompts, rows, texts, strict=True):
             generation = Generation(
                 text.text, prompt, row.token_ids, row.stop_reason, self.tokenizer.pieces(row.token_ids)
@@ -339,22 +297,3 @@ class LanguageModel(Model[CausalLM, DecoderConfig]):
             TokenChance(id=token, token=self.tokenizer.pieces([token])[0], logprob=value)
             for token, value in best.items()
         ]
-
-    def _explain_non_finite(self, tokens: list[int]) -> RefzooError:
-        ids = torch.tensor([tokens], device=self.device)
-
-        def run_again() -> Tensor:
-            step = self._step(self.module, [len(tokens)], 1)
-            return step(ids)
-
-        return RefzooError(explain_non_finite(self.module, run_again))
-
-
-def _add_last_token(row: Decoded, text: TextStream) -> None:
-    token = row.token_ids[-1]
-    if row.stop_reason == "end_token":
-        text.finish(end_token=token)
-        return
-    text.push(token)
-    if row.stop_reason or text.stopped:
-        text.finish()

@@ -1,16 +1,13 @@
 """The options of `generate`, `chat` and `stream`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
-import numpy as np
-from torch import Tensor
-
+from refzoo.arguments import require_count
+from refzoo.decoding import Sampling
+from refzoo.loaders.plain_numbers import plain
 from refzoo.ops.errors import require
-
-from ..arguments import require_count
-from ..decoding import Sampling
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -23,17 +20,6 @@ class GenerateOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     batch_size: int
     top_logprobs: int | None
-
-
-class ChatOptions(GenerateOptions, total=False):
-    """The usual keywords of `chat`. A template may have others of its own."""
-
-    system: str | None
-    enable_thinking: bool
-    add_generation_prompt: bool
-    continue_final_message: bool | str
-    tools: Sequence[Mapping[str, object] | Callable[..., object]] | None
-    documents: Sequence[Mapping[str, object]] | None
 
 
 @dataclass(frozen=True)
@@ -77,18 +63,11 @@ class Options:
         return Sampling(temperature, self.top_k, self.top_p, self.seed)
 
 
-def split_options(
-    max_new_tokens: int, given: Mapping[str, object], templated: bool
-) -> tuple[Options, dict[str, object]]:
+def split_options(max_new_tokens: int, given: Mapping[str, object], templated: bool) -> tuple[Options, dict[str, Any]]:
     """The decoding options, and the rest, which only a chat template can take."""
     names = [option.name for option in fields(Options)]
     rest = {name: value for name, value in given.items() if name not in names}
     require(templated or not rest, f"unknown option {', '.join(rest)}; the options are {', '.join(names)}")
-    decoding = {name: without_numpy(value) for name, value in given.items() if name in names}
-    decoding["max_new_tokens"] = without_numpy(max_new_tokens)
+    decoding = {name: plain(value) for name, value in given.items() if name in names}
+    decoding["max_new_tokens"] = plain(max_new_tokens)
     return Options(**cast(GenerateOptions, decoding)), rest  # `Options` checks the values.
-
-
-def without_numpy(value: object) -> object:
-    """A NumPy or torch number or array as Python's own. A narrow integer would overflow in the loop's sums."""
-    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value

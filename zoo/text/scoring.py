@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
+from refzoo.batching import in_batches, pad_right
+from refzoo.display.showing import ORANGE, Shown, chip, join, note, shade, shorten
 from refzoo.loaders.progress import progress
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
 from refzoo.models import CausalLM
 from refzoo.ops.errors import require
 from refzoo.ops.norms import at_least_float32
-
-from ..batching import in_batches, pad_right
-from ..display import ORANGE, Shown, chip, join, note, shade, shorten
-from ..sites import Prompts, running
-from ..steps import PREFILL_TOKENS
+from refzoo.steps import PREFILL_TOKENS
+from refzoo.watching import Prompts, running
 
 SURPRISING = 10  # nats, at which a token gets the full colour
 
@@ -49,14 +49,14 @@ class Pair(NamedTuple):
         return self.prompt + self.continuation[:-1]
 
 
-def continuation_logprobs(module: CausalLM, pairs: Sequence[Pair], batch_size: int) -> list[list[float]]:
-    results: list[list[float]] = [[] for _ in pairs]
+def scored(module: CausalLM, tokenizer: Tokenizer, pairs: Sequence[Pair], batch_size: int) -> list[Score]:
+    scores = [Score(pair.continuation, [], tokenizer.pieces(pair.continuation)) for pair in pairs]
     with progress("Scoring", "texts", total=len(pairs)) as bar:
         for batch in in_batches(module, [len(pair.inputs) for pair in pairs], batch_size):
             for index, values in zip(batch, _of_batch(module, [pairs[index] for index in batch]), strict=True):
-                results[index] = values
+                scores[index].logprobs = values
             bar.update(len(batch))
-    return results
+    return scores
 
 
 @torch.inference_mode()

@@ -11,7 +11,7 @@ class _StopSearch:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stops = stops
         self._text = ""
-        self._places: list[int] = []  # For each character, how many shown ones stand before it.
+        self._places: list[int] = []  # For each character, how many shown ones come before it.
         self._shown = 0
 
     def add(self, new: str, shown: bool = True) -> list[int]:
@@ -54,14 +54,11 @@ class TextStream:
         self._with_special = _StopSearch(special_stops)
 
         # A token's text depends on its neighbour, so the window starts with tokens that are already in `text`.
-        self._window: list[int] = []
-        self._settled = 0  # This many characters of the window's text are in `text`.
-        self._anchor = 0  # This many tokens of the window are wholly in `text`.
-        last = tokenizer.decode(prompt[-1:], skip_special_tokens=True)
-        if "\ufffd" not in last:
-            self._window = list(prompt[-1:])
-            self._anchor = len(self._window)
-            self._settled = len(last)
+        self._window = list(prompt[-1:])
+        if "\ufffd" in self._decode():  # This token is a part of a character, so a whole one stands in for it.
+            self._window = tokenizer.encode("a", add_special_tokens=False)
+        self._settled = len(self._decode())  # This many characters of the window's text are in `text`.
+        self._anchor = len(self._window)  # This many tokens of the window are wholly in `text`.
 
     def push(self, token: int) -> None:
         if token in self._special:

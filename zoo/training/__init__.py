@@ -1,1 +1,1 @@
-"""Fine-tuning, evaluation and calibration."""
+"""Fine-tuning: the recipe, the loop, the methods, checkpoints and exporting."""

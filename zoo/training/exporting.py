@@ -1,96 +1,114 @@
 """Writes a trained model or its adapter, loads that again, and compares it with what was trained."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from refzoo.loaders.adapter import TrainedAdapter
-from refzoo.loaders.adapter_saving import check_adapter_target, save_adapter
+from refzoo.evaluation.evaluating import Comparison
+from refzoo.loaders.adapter_saving import check_adapter_target, checked_base, save_adapter
 from refzoo.loaders.checkpoint import BaseName
 from refzoo.loaders.containers.sources import Source
-from refzoo.loaders.saving import check_target, save
+from refzoo.loaders.lora import TrainedAdapter
+from refzoo.loaders.saving import FLOAT_KINDS, check_target, checked_shapes, save
+from refzoo.loaders.wrappers import unwrapped_tree
+from refzoo.loading import load
+from refzoo.model import AnyModel
 from refzoo.ops.errors import RefzooError, require
+from refzoo.tasks.base_task import AnyTask, Example
+from refzoo.tasks.registry import training_task
 
-from ..loading import chosen_context, load
-from ..model import AnyModel
-from ..pooled import FromLanguageModel
-from ..text.language import LanguageModel
-from .base_task import AnyTask, Example
-from .differences import differences
-from .end_tokens import warn_of_unlearnt_ends
-from .figures import Differences
 from .methods import detach_adapters
 from .recipe import Recipe
-from .tasks import training_task
-from .token_task import TokenExample
+from .rounding import Rounding
+from .sharding import Passes, ShardedPasses, load_unread
 
-# The export is checked on at most this many rows, and on about this many scored tokens.
+# The export is checked on at most this many examples, and on about this many scored tokens.
 PROBES = 16
 PROBE_TOKENS = 1024
-ROUNDING = 1e-3  # of a probability. A float32 adapter that is further off has been put on other weights.
+TOKENS_IN_A_PROBE = 128
 
 
 class Target(NamedTuple):
     path: Path
     quant: str | None
-    adapter_only: bool
+    base: BaseName | None = None  # Where there is one, only an adapter is written.
+    base_fingerprint: str | None = None
+
+    @property
+    def block_kind(self) -> str | None:
+        return None if self.quant is None or self.quant in FLOAT_KINDS else self.quant
 
 
 def checked_target(
     output: Source, quant: str | None, adapter_only: bool, source: AnyModel, trained: AnyModel, recipe: Recipe
 ) -> Target:
     """Refuses, before the first step, what could not be written after the last."""
+    checked_shapes(trained.module)
     if not adapter_only:
-        return Target(check_target(output, quant, trained.config, trained.tokenizer)[0], quant, False)
+        path, kind = check_target(output, quant, trained.config, trained.tokenizer, source.origin)
+        return Target(path, kind)
     require(recipe.method == "lora", f"adapter_only needs the method lora, since {recipe.method} makes no adapter")
-    require(source.source, "an adapter names its base, and this model was made in memory; save it and load that")
-    is_plain_base = source.adapter is None and not isinstance(source, FromLanguageModel)
-    kind = "an adapter itself" if source.adapter else f"for the task {source.task}"
-    require(is_plain_base, f"{source.name} is {kind}, and cannot be an adapter's base; leave out adapter_only")
-    return Target(check_adapter_target(output, quant, trained.config)[0], quant, True)
+    base, fingerprint = checked_base(unwrapped_tree(source.module), source.origin, source.name, source.task)
+    path, kind = check_adapter_target(output, quant, trained.config)
+    return Target(path, kind, base, fingerprint)
 
 
-def export(job: AnyTask, examples: Sequence[Example], target: Target, recipe: Recipe) -> Differences:
-    model = job.model
-    probes = _probes(examples)
-    before = [job.probabilities(example) for example in probes]
-    if isinstance(model, LanguageModel) and recipe.method == "lora":
-        warn_of_unlearnt_ends(model, cast(list[TokenExample], probes), before)
+def export(
+    task: AnyTask,
+    examples: Sequence[Example],
+    target: Target,
+    recipe: Recipe,
+    roundings: Mapping[str, Rounding],
+    passes: Passes,
+) -> dict[str, object]:
+    model = task.model
+    # The shortest examples are compared, since each scored token keeps a probability for the whole vocabulary.
+    shortest = sorted(examples, key=lambda example: example.loss_terms)[:PROBES]
+    starts = accumulate((example.loss_terms for example in shortest), initial=0)
+    probes = [example for example, start in zip(shortest, starts, strict=False) if start < PROBE_TOKENS]
+    probes = [example.shortened(TOKENS_IN_A_PROBE) for example in probes]
+    before = [passes.run(task.probabilities, example) for example in probes]
 
     metadata = model.metadata | {"name": target.path.resolve().name.removesuffix(".gguf")}
-    factors = detach_adapters(model.module)
-    if target.adapter_only:
-        base = BaseName(model.source, model.revision)
+    factors = detach_adapters(model.module) if recipe.method == "lora" else {}
+    base = target.base
+    if base:
         adapter = TrainedAdapter(factors, recipe.rank, recipe.lora_alpha, recipe.dropout, base)
-        save_adapter(model.module, model.tokenizer, metadata, target.path, target.quant, adapter)
+        save_adapter(
+            model.module, model.tokenizer, metadata, target.path, target.quant, adapter, target.base_fingerprint
+        )
     else:
-        additions = {f"{path}.weight": pair.addition for path, pair in factors.items()}
-        save(model.module, model.tokenizer, metadata, target.path, target.quant, additions, model.other_keys)
+        merges = {}
+        for path, pair in factors.items():
+            name = f"{path}.weight"
+            merges[name] = partial(roundings[name].merged, pair) if name in roundings else pair.added_to
+        try:
+            save(model.module, model.tokenizer, metadata, target.path, target.quant or "f32", model.origin, merges)
+        except RefzooError as error:
+            advice = "The training is kept in its checkpoint: run again with the same output, and no step is repeated"
+            raise RefzooError(f"{error}. {advice}") from None
 
+    exported, passes = _reloaded(model, target, passes.is_sharded)
+    reloaded = training_task(exported)
+    comparison = Comparison(task)
+    for example, probabilities in zip(probes, before, strict=True):
+        comparison.add(example, probabilities, passes.run(reloaded.probabilities, example))
+    return comparison.changed_answers()
+
+
+def _reloaded(model: AnyModel, target: Target, is_sharded: bool) -> tuple[AnyModel, Passes]:
+    if is_sharded:
+        exported = load_unread(target.path, device=model.device, context=model.context)
+        return exported, ShardedPasses(exported)
+    base = target.base
     # An adapter's base may be an embedder's folder, of which the language model was trained.
-    task = model.task if target.adapter_only and isinstance(model, LanguageModel) else None
-    context = chosen_context(model.config)
-    reload = partial(load, target.path, packed=model.packed, context=context, task=task)
+    open_as = "text" if base and model.task == "text" else None
+    reload = partial(
+        load, target.path, dtype=model.dtype, packed=model.packed, context=model.context, task=open_as, base=base
+    )
     try:
-        exported: AnyModel = reload(model.devices)
+        return reload(model.devices), Passes()
     except RefzooError:  # A GPU that still holds the trained model may have no room. Any other fault comes again.
-        exported = reload("cpu")
-    after = map(training_task(exported).probabilities, probes)
-    found = differences(job, probes, zip(before, after, strict=True))
-    if target.adapter_only and target.quant is None and found["largest_probability_change"] > ROUNDING:
-        cause = f"on {model.source}, the adapter does not give the trained model's answers"
-        warnings.warn(f"{cause}: the model was changed after it was loaded. Save it, and give base=", stacklevel=3)
-    return found
-
-
-def _probes(examples: Sequence[Example]) -> list[Example]:
-    """The shortest examples, since each scored token keeps a probability for the whole vocabulary."""
-    probes = []
-    tokens = 0
-    for example in sorted(examples, key=lambda example: example.weight)[:PROBES]:
-        if tokens < PROBE_TOKENS:
-            probes.append(example)
-            tokens += example.weight
-    return probes
+        return reload("cpu"), Passes()

@@ -1,48 +1,56 @@
 """Fine-tuning from end to end: check the rows, train, export, and check the export."""
 
-import json
 import random
-import warnings
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Unpack, cast
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import torch
-
+from refzoo.data.fields import Columns
+from refzoo.data.rows import Data, Reading
+from refzoo.evaluation.calibration import fit_temperatures, read_held_out
+from refzoo.evaluation.evaluating import warn_of_trained_rows
+from refzoo.evaluation.figures import Figures
+from refzoo.load_options import FLAGS, LoadOptions
 from refzoo.loaders.containers.sources import Source
-from refzoo.loaders.containers.user_paths import user_path
-from refzoo.loaders.extras import require_extra
-from refzoo.loaders.memory import OVERRIDE_ADVICE, free_memory, human_size
+from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.device_map import Devices
+from refzoo.loaders.dtypes import DType
+from refzoo.loaders.lora import Factors
 from refzoo.loaders.plain_numbers import plain
-from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.loading import as_model, load
+from refzoo.model import AnyModel, Model
 from refzoo.ops.errors import blame, require
+from refzoo.tasks.base_task import AnyTask, Example, Loss
+from refzoo.tasks.decision_rows import GivenQuestion
+from refzoo.tasks.registry import starting_point, training_task
+from refzoo.tasks.trained_rows import weights_checksum, write_record
 
-from ..devices import Devices, is_one_device
-from ..loading import as_model, parse_device, parse_spread
-from ..model import AnyModel, Model
-from ..text.language import LanguageModel
-from .base_task import AnyTask, Example
-from .data_files import Data
-from .decision_rows import GivenQuestion
-from .end_tokens import warn_of_untrained_ends
-from .evaluation import warn_of_trained_rows
-from .exporting import checked_target, export
-from .fields import Columns, checked_columns
-from .figures import Figures
-from .loop import Callback, Trainer
-from .methods import frozen_by_user, make_trainable, working_copy
-from .processes import Accelerator, accelerated, require_one_device
-from .randomness import own_random_numbers, seed_generators
-from .recipe import Recipe, TrainingSettings, parse_recipe
-from .run_files import own_checkpoints, run_files, trackers_folder
-from .run_names import name_run
-from .tasks import as_taken_for, chosen_task, task_named, training_task
-from .token_task import TokenExample
-from .validation import Validation, best_line, validated
+from .accelerating import accelerated, own_devices
+from .checkpoints import RunFiles, name_run, run_files
+from .checks import check_functions, check_recipe, require_one_loss, require_room, require_trainable, require_unsharded
+from .continuing import factors_checksum, recipe_for, take_factors
+from .exporting import Target, checked_target, export
+from .gradients import own_random_numbers, seed_generators
+from .loop import Callback, Functions, Trainer
+from .methods import Trainable, frozen_by_user, make_trainable
+from .optimizers import MakeOptimizer
+from .recipe import Recipe, parse_recipe
+from .results import record_run, summary
+from .rounding import quantised_start, typical_step
+from .sharding import Passes, ShardedPasses, check_sharding, load_unread
+from .validation import Validation
 
-COPIES_IN_FULL_TRAINING = 4  # of each weight: its own values, its gradient and AdamW's two moments
+if TYPE_CHECKING:  # accelerate is in the extra `train`.
+    from accelerate import Accelerator
+
+
+class Examples(NamedTuple):
+    to_train: list[Example]
+    to_validate: list[Example]
+    to_calibrate: list[Example]
+    trained_before: set[str]  # the fingerprints of the rows of earlier runs
 
 
 def finetune(
@@ -54,7 +62,9 @@ def finetune(
     *,
     eval_data: Data | None = None,
     columns: Columns | None = None,
+    format: str | None = None,
     window: int | None = None,
+    language: str | None = None,
     adapter_only: bool = False,
     callback: Callback | None = None,
     log_with: str | Sequence[str] | None = None,
@@ -63,232 +73,199 @@ def finetune(
     kl: float | None = None,
     calibration_data: Data | None = None,
     quant: str | None = None,
+    teacher: AnyModel | Source | None = None,
+    loss: Loss | None = None,
+    optimizer: MakeOptimizer | None = None,
+    shard: bool = False,
     device: Devices | None = None,
-    gpu_layers: int | None = None,
+    dtype: DType | None = None,
     packed: bool = False,
-    tokenizer: Source | Tokenizer | None = None,
-    revision: str | None = None,
-    base: Source | None = None,
-    context: int | None = None,
-    **settings: Unpack[TrainingSettings],
+    **settings: Any,
 ) -> Figures:
     """Trains a copy of `model` and writes it to `output`. Called again after a kill, it resumes.
 
     `task="decision"` or `task="classification"` puts a new head on a language model. `settings` are the fields of
-    `Recipe`, such as `epochs`, `lr`, `batch_size` and `seed`. The export is float32 unless `quant` asks for less.
-    Where `model` is an adapter, the export is a whole model, with that adapter merged into its base.
+    `Recipe`, such as `epochs`, `lr`, `batch_size` and `seed`, and the options of `load`.
+    With `dtype="bfloat16"`, the frozen weights are of that type, and the trained ones float32.
+    The export is float32 unless `quant` asks for less. Training sees the weights as a block type rounds them.
+    `teacher` makes the loss the KL from that model's predictions. `loss(module, batch)` replaces it altogether.
+    `optimizer(parameter_groups)` replaces AdamW.
+    `shard` spreads the weights and the optimiser's state over the processes of `accelerate launch`.
 
-    With `eval_data`, the weights with the least loss on it are exported. `adapter_only` writes the LoRA alone.
+    With `eval_data`, the weights with the least loss on it are exported: those of step 0, if no step `improved` it.
+    `adapter_only` writes the LoRA alone. An adapter then trains on as itself; otherwise it is merged into its base.
     `callback` gets each line of the log, and stops the run by returning True. `log_with` names accelerate's trackers.
     """
+    options = _take_load_options(settings, model, task, device=device, dtype=dtype, packed=packed)
+    task_options: dict[str, Any] = {"brier": brier, "kl": kl, "window": window, "language": language}
+    functions = Functions(loss, optimizer)
     recipe = parse_recipe(method, settings)
-    needs_validation = recipe.patience or recipe.eval_every
-    require(eval_data is not None or not needs_validation, "patience and eval_every need eval_data (--eval-data)")
-    require(callback is None or callable(callback), f"the callback must be a function, not {callback!r}")
-    require(isinstance(log_with, Sequence | None), f"log_with names trackers, such as tensorboard, not {log_with!r}")
-    _warn_of_unused_settings(recipe)
-    trackers = [log_with] if isinstance(log_with, str) else list(log_with or ())
-    folder = trackers_folder(user_path(output)) if trackers else None
-    require_extra("train", "fine-tuning", only=recipe.packages)
-    kind_of_device = _training_device(model, device, gpu_layers, packed)
-    with accelerated(recipe.mixed_precision, kind_of_device, trackers, folder) as accelerator, ExitStack() as stack:
-        loaded = as_model(
-            model,
-            device=_device_to_load(model, device, gpu_layers, accelerator),
-            gpu_layers=gpu_layers,
-            packed=packed,
-            tokenizer=tokenizer,
-            revision=revision,
-            base=base,
-            context=context,
-            task=_task_to_load(model, task),
+    stated = [name for name, value in settings.items() if value is not None]
+    needs_source = isinstance(model, Model) or teacher == model  # Otherwise nothing reads its weights again.
+    check_functions(functions, callback)
+    require_one_loss(loss is not None, teacher is not None, task_options)
+    check_recipe(recipe, eval_data is not None)
+
+    with ExitStack() as stack:
+        accelerator = stack.enter_context(accelerated(model, options, recipe, log_with, output, shard))
+        if shard:
+            check_sharding(recipe, accelerator, options, calibration_data is not None)
+        options["device"] = own_devices(model, options, accelerator)
+        source = (
+            load_unread(cast(Source, model), **options) if shard and not needs_source else as_model(model, **options)
         )
-        source = as_taken_for(loaded, task)
-        kind = chosen_task(source, task)
-        _require_trainable(source, recipe)
-        devices = set(source.devices.values())
-        stack.enter_context(own_random_numbers(devices))
-        seed_generators(recipe.seed % 2**64, devices)  # A new head and the adapters draw their first values from this.
-        trained, data = kind.starting_point(working_copy(source), data, columns)
-        job = training_task(trained, question=question, brier=brier, kl=kl, columns=columns, window=window)
-        _require_head(job, recipe)
-        recipe = recipe.completed(new_head=trained.task != source.task)
+        require_unsharded(source)
+        stack.enter_context(own_random_numbers(source.devices.values()))
+        seed_generators(recipe.seed % 2**64, source.devices.values())  # This initialises a new head and adapters.
+        trained, data = starting_point(source, task, data, Reading(columns, format))
+        job = training_task(trained, question=question, columns=columns, format=format, **task_options)
+        require_trainable(job, recipe)
         target = checked_target(output, quant, adapter_only, source, trained, recipe)
-
-        examples = _training_examples(job, data, recipe)
-        record = _record(source, job, recipe, brier=plain(brier), kl=plain(kl), window=plain(window))
-        trained.metadata |= job.notes(examples) | {"training": json.dumps(record)}
-        with blame("eval_data"):
-            to_validate = [] if eval_data is None else job.read(eval_data, "validate")
-        warn_of_trained_rows(job, to_validate, "eval_data: the model is trained on")
-        held_out = [] if calibration_data is None else job.held_out(calibration_data)
+        if teacher is not None:
+            _add_teacher(job, source if teacher == model else teacher)
+        examples = _read_examples(job, recipe, data, eval_data, calibration_data)
+        warn_of_trained_rows(job, examples.to_validate, "eval_data: the model is trained on")
+        has_weights = any(example.importance != 1 for example in examples.to_train)
+        require(
+            not (loss and has_weights), "a row's weight and class_weights are for the task's own loss, not for loss="
+        )
         frozen = frozen_by_user(job, recipe)
-        identities = _identities(examples, to_validate, frozen)
-        files = run_files(target.path, name_run(trained, identities, recipe, plain(brier), plain(kl)))
 
-        trainer = _new_trainer(job, examples, to_validate, frozen, recipe, accelerator)
-        earlier = own_checkpoints(files, trainer)
-        if earlier:
-            trainer.resume(earlier[0])
-        if folder:
-            with blame(folder):
-                accelerator.init_trackers(files.output.name, _as_scalars(recipe.recorded()))
-        trainer.run(files.checkpoint, files.log, callback)
-        trainer.adamw.state.clear()  # This makes room to load the export.
+        factors = take_factors(trained, not needs_source) if adapter_only and source.origin.adapter else {}
+        if factors:
+            recipe = recipe_for(factors, trained, recipe, stated)
+        passes = ShardedPasses(trained) if shard else Passes()
 
-        result = _summary(trainer, record, target.path, files.log)
-        if accelerator.is_main_process:
-            if held_out:
-                result.update(job.fit_temperatures(held_out))
-            result["export"] = export(job, examples, target, recipe)
-            for checkpoint in (files.checkpoint, *earlier):
-                checkpoint.unlink(missing_ok=True)
+        files_of = partial(_files, job, examples, frozen, target, _other_settings(job, functions, brier, kl, factors))
+        recipe, blocks = _settle_recipe(recipe, job, trained.task != source.task, target, files_of, stack)
+        if optimizer:
+            recipe = recipe.left_to_optimizer(stated)
+        record = record_run(source, job, recipe, task_options)
+        files = files_of(recipe)
+        if recipe.method == "full":
+            require_room(trained, bool(examples.to_validate) + bool(blocks))
+
+        trainable = make_trainable(job, recipe, frozen, blocks, factors)
+        trainer = _new_trainer(job, examples, trainable, recipe, accelerator, functions, passes)
+        trainer.resume(files)
+        trainer.run(files, callback)
+        result = summary(trainer, record, target.path, files.log)
+        if trainer.saves:
+            _write_model(trainer, trainable, examples, target, result, files)
         accelerator.wait_for_everyone()
     return result
 
 
-def _training_examples(job: AnyTask, data: Data, recipe: Recipe) -> list[Example]:
-    examples = job.read(data)
-    if recipe.shuffle_options:
-        job.check_shuffling(examples)
+def _take_load_options(
+    settings: dict[str, Any], model: AnyModel | Source, task: str | None, **named: object
+) -> LoadOptions:
+    """Takes them out of `settings`, which leaves the recipe's."""
+    options = {name: settings.pop(name) for name in FLAGS if name in settings}
+    options |= {name: value for name, value in named.items() if value is not None}
+    if task == "text" and not isinstance(model, Model):
+        options["task"] = task  # This opens the language model in an embedder's or a reranker's folder.
+    return cast(LoadOptions, options)
+
+
+def _add_teacher(task: AnyTask, teacher: AnyModel | Source) -> None:
+    student = task.model
+    with blame("teacher"):
+        if not isinstance(teacher, Model):
+            teacher = load(teacher, student.device, student.dtype, context=student.context)
+        require(teacher.task == student.task, f"it is a {teacher.task} model, and cannot teach a {student.task} model")
+        task.learn_from(training_task(teacher))
+
+
+def _read_examples(
+    task: AnyTask, recipe: Recipe, data: Data, eval_data: Data | None, calibration_data: Data | None
+) -> Examples:
+    """All the data is read here, so that a bad row is found before the first step."""
+    to_train = task.read(data)
     if recipe.class_weights:
-        examples = job.with_class_weights(examples, recipe.class_weights)
-    if recipe.method == "lora" and isinstance(job.model, LanguageModel):
-        warn_of_untrained_ends(job.model, cast(list[TokenExample], examples))
-    return examples
+        to_train = task.with_class_weights(to_train, recipe.class_weights)
+    if recipe.method == "lora":
+        task.check_before_lora(to_train)
+    trained_before = task.trained_rows
+    task.trained_rows = trained_before | {task.fingerprints(example)[0] for example in to_train}
+    with blame("eval_data"):
+        to_validate = [] if eval_data is None else task.read(eval_data, "validate")
+    to_calibrate = [] if calibration_data is None else read_held_out(task, calibration_data)
+    return Examples(to_train, to_validate, to_calibrate, trained_before)
 
 
-def _warn_of_unused_settings(recipe: Recipe) -> None:
-    for name in ("targets", "rank"):
-        if recipe.method != "lora" and getattr(recipe, name) not in (getattr(Recipe, name), [], ()):
-            warnings.warn(f"{name} is for the method lora, and {recipe.method} does not use it", stacklevel=3)
-    if recipe.method == "head" and recipe.lr and recipe.head_lr not in (None, recipe.lr):
-        warnings.warn("the method head has one learning rate, so lr is used and head_lr is not", stacklevel=3)
+def _other_settings(
+    task: AnyTask, functions: Functions, brier: float | None, kl: float | None, factors: Mapping[str, Factors]
+) -> list[object]:
+    """What the run's name covers besides the model, the examples and the recipe."""
+    settings = [plain(brier), plain(kl)]
+    if task.teacher:
+        settings.append(weights_checksum(task.teacher.model))
+    if any(functions):
+        settings += [bool(functions.loss), bool(functions.optimizer)]
+    if factors:
+        settings.append(factors_checksum(factors))
+    return settings
 
 
-def _record(source: AnyModel, job: AnyTask, recipe: Recipe, **task_options: object) -> dict[str, object]:
-    """What the result and the export say of the run."""
-    revision = {"base_revision": source.revision} if source.revision else {}
-    task_options["task"] = job.model.task
-    task_options["question"] = job.asked().get("question")
-    task_options["columns"] = checked_columns(job.columns) or None
-    settings = recipe.recorded() | {name: value for name, value in task_options.items() if value is not None}
-    return {"base": source.source or source.name, **revision, "seed": recipe.seed, "recipe": settings}
+def _files(
+    task: AnyTask, examples: Examples, frozen: list[str], target: Target, others: list[object], recipe: Recipe
+) -> RunFiles:
+    name = name_run(task.model, examples.to_train, examples.to_validate, frozen, recipe, *others)
+    return run_files(target.path, name, task.model)
 
 
-def _as_scalars(settings: Mapping[str, object]) -> dict[str, object]:
-    """TensorBoard takes no other settings."""
-    return {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
-
-
-def _identities(examples: Sequence[Example], to_validate: Sequence[Example], frozen: Sequence[str]) -> Iterator[object]:
-    """For the run's name. What a run does not have adds nothing to it."""
-    yield from (example.identity for example in examples)
-    yield from (("validation", example.identity) for example in to_validate)
-    yield from (("frozen", name) for name in frozen)
-
-
-def _task_to_load(model: AnyModel | Source, task: str | None) -> str | None:
-    """Whoever names the task text means the language model in the file, whatever else the file is for."""
-    means_text = task is not None and task_named(task) == LanguageModel.task
-    return LanguageModel.task if means_text and not isinstance(model, Model) else None
-
-
-def _training_device(
-    model: AnyModel | Source, device: Devices | None, gpu_layers: int | None, packed: bool
-) -> torch.device | None:
-    """The one that accelerate is started for, which is a GPU if any layer is on one. None leaves it the choice."""
-    if device is not None and is_one_device(device) and gpu_layers is None:
-        device = parse_device(device)
-        require(not device.index, "accelerate chooses the GPU; select one with CUDA_VISIBLE_DEVICES")
-        return device
-    if isinstance(model, Model):
-        devices = list(model.devices.values())
-    elif device is not None or gpu_layers is not None:
-        devices = parse_spread(device or "cpu", gpu_layers).devices
-    else:
-        return torch.device("cpu") if packed else None
-    return next((device for device in devices if device.type != "cpu"), devices[0])
-
-
-def _device_to_load(
-    model: AnyModel | Source, device: Devices | None, gpu_layers: int | None, accelerator: Accelerator
-) -> Devices:
-    """Under a launcher, each process takes the device that accelerate has given it."""
-    if accelerator.num_processes > 1:
-        require_one_device(model, device, gpu_layers)
-        return accelerator.device
-    if device is not None:
-        return device
-    if isinstance(model, Model):
-        return model.devices
-    return accelerator.device if gpu_layers is None else "cpu"
-
-
-def _require_trainable(model: AnyModel, recipe: Recipe) -> None:
-    is_wide = model.dtype == torch.float32
-    require(is_wide, "load the model in float32 to train it; mixed_precision lowers the arithmetic")
-    if recipe.method == "full":
-        require(not model.packed, "packed weights cannot be trained; use lora or head, or leave out packed")
-
-
-def _require_head(job: AnyTask, recipe: Recipe) -> None:
-    if recipe.method == "head":
-        advice = "use lora or full, or add --task decision or --task classification"
-        require(job.head is not None, f"the method head is for decisions and classifiers; {advice}")
+def _settle_recipe(
+    recipe: Recipe,
+    task: AnyTask,
+    is_new_head: bool,
+    target: Target,
+    files_of: Callable[[Recipe], RunFiles],
+    stack: ExitStack,
+) -> tuple[Recipe, Mapping[str, Stored]]:
+    """The recipe with its defaults, and any blocks that training goes through. Their file lasts as long as `stack`."""
+    plain_recipe = recipe.completed(is_new_head)
+    if not target.block_kind or files_of(plain_recipe).are_of_a_release:
+        return plain_recipe, {}
+    model = task.model
+    model.origin = stack.enter_context(quantised_start(model, target.block_kind, target.path, bool(task.teacher)))
+    blocks = model.origin.stored
+    return replace(recipe, quant=target.block_kind.lower()).completed(is_new_head, typical_step(blocks)), blocks
 
 
 def _new_trainer(
-    job: AnyTask,
-    examples: Sequence[Example],
-    to_validate: Sequence[Example],
-    frozen: Collection[str],
+    task: AnyTask,
+    examples: Examples,
+    trainable: Trainable,
     recipe: Recipe,
-    accelerator: Accelerator,
+    accelerator: "Accelerator",
+    functions: Functions,
+    passes: Passes,
 ) -> Trainer:
-    if recipe.method == "full":
-        _require_room(job.model, COPIES_IN_FULL_TRAINING + (1 if to_validate else 0))
-    weights = make_trainable(job, recipe, frozen)
     if recipe.mixed_precision == "fp16":  # PyTorch's scaler does not wait for its factor to reach the CPU.
-        for name, weight in weights.items():
-            require(not weight.is_cpu, f"fp16 cannot train weights on the CPU, such as {name}; use bf16")
-    if recipe.method == "head":
+        is_on_cpu = any(weight.is_cpu for weight in trainable.weights.values())
+        require(not is_on_cpu, "fp16 cannot train weights on the CPU; use bf16")
+    to_train, to_validate = examples.to_train, examples.to_validate
+    if task.teacher:
+        with blame("teacher"):
+            to_train = task.taught(to_train)
+            to_validate = task.taught(to_validate) if to_validate else []
+    if recipe.method == "head" and functions.loss is None:  # A user's loss runs the whole module.
         shuffler = random.Random(f"{recipe.seed} orders") if recipe.shuffle_options else None
-        examples = job.with_states(examples, shuffler)
-        to_validate = job.with_states(to_validate)
-    return Trainer(job, examples, weights, recipe, accelerator, Validation(job, to_validate) if to_validate else None)
+        to_train = task.with_states(to_train, shuffler)
+        to_validate = task.with_states(to_validate)
+    validation = Validation(task, to_validate, passes) if to_validate else None
+    return Trainer(task, to_train, trainable, recipe, accelerator, validation, functions, passes)
 
 
-def _require_room(model: AnyModel, copies: int) -> None:
-    by_device: Counter[torch.device] = Counter()
-    for weight in model.module.parameters():
-        by_device[weight.device] += copies * weight.nbytes if weight.requires_grad else 0
-    for device, needed in by_device.items():
-        free = free_memory(device)
-        cause = f"full training needs {human_size(needed)} more memory, and {human_size(free)} are free on {device}"
-        require(needed <= free, f"{cause}; use the method lora; {OVERRIDE_ADVICE}")
-
-
-def _summary(trainer: Trainer, record: Mapping[str, object], output: Path, log_file: Path) -> Figures:
-    log = trainer.log
-    last_epoch = log[-1]["epoch"]
-    result = Figures(
-        output=str(output),
-        task=trainer.task.model.task,
-        method=trainer.recipe.method,
-        examples=len(trainer.examples),
-        steps=len(log),
-        **trainer.task.asked(),
-        resumed_at=trainer.resumed_at,
-        first_epoch_loss=trainer.epoch_loss(1),
-        last_epoch_loss=trainer.epoch_loss(last_epoch),
-    )
-    if (balance := trainer.epoch_balance_loss(last_epoch)) is not None:
-        result["last_epoch_balance_loss"] = balance
-    if trainer.validation:
-        best = best_line(log)
-        result["best_step"] = best["step"]
-        result.update({f"best_{name}": value for name, value in best.items() if name.startswith("eval_")})
-        result["validation"] = validated(log)
-    result.update(stopped_early=len(log) < trainer.steps, **record, log_file=str(log_file))
-    return result
+def _write_model(
+    trainer: Trainer, trainable: Trainable, examples: Examples, target: Target, result: Figures, files: RunFiles
+) -> None:
+    """Calibrates and exports the model, and adds both outcomes to `result`. The checkpoints are then not needed."""
+    task = trainer.task
+    if examples.to_calibrate:
+        result.update(fit_temperatures(task, examples.to_calibrate))
+    is_untrained = result.get("best_step") == 0
+    write_record(task.model, files.output, examples.trained_before if is_untrained else task.trained_rows)
+    result["export"] = export(task, examples.to_train, target, trainer.recipe, trainable.roundings, trainer.passes)
+    for checkpoint in (files.checkpoint, *trainer.checkpoints_found):
+        checkpoint.unlink(missing_ok=True)

@@ -1,62 +1,33 @@
 """Which weights are trained: a new head, LoRA adapters, or all."""
 
-import copy
-import sys
-import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Protocol, cast
+from typing import NamedTuple
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
-from refzoo.loaders.adapter import Factors
-from refzoo.loaders.edits import classes_in, foreign_code, is_exactly
-from refzoo.loaders.weights import skeleton
-from refzoo.loaders.wrappers import unwrapped_tree
+from refzoo.fast.packed import Packed
+from refzoo.loaders.containers.stored import Stored
+from refzoo.loaders.edits import is_exactly
+from refzoo.loaders.lora import Factors
+from refzoo.loaders.shards import is_sharded, own_rows, set_values, whole
 from refzoo.models import ModelModule
 from refzoo.models.parts import blocks_of
-from refzoo.ops.errors import RefzooError, require
+from refzoo.ops.errors import require
+from refzoo.patterns import Patterns, flattened, select
+from refzoo.tasks.base_task import AnyTask
 
-from ..fast.packed import Packed
-from ..hooks import Patterns, flattened, overriding, select
-from ..model import AnyModel
-from .base_task import AnyTask
 from .recipe import Recipe
+from .rounding import Rounding, keep_rows, merged_product, rate_shares, see_as_stored
 
 ADAPTER = "default"  # peft's name for an adapter that was given none
-LAYERS_LISTED = 5
 
 
-class AdaptedLayer(Protocol):
-    """What merging needs of peft's `LoraLayer`."""
-
-    lora_A: Mapping[str, nn.Linear]
-    lora_B: Mapping[str, nn.Linear]
-    scaling: Mapping[str, float]
-
-    def get_base_layer(self) -> nn.Module: ...
-
-
-def working_copy(model: AnyModel) -> AnyModel:
-    """A model of its own, so that the caller's stays as it is. It shares the weights until `make_trainable`.
-
-    It has none of PyTorch's wrappers: they would rename the weights, and accelerate adds its own.
-    """
-    module = unwrapped_tree(model.module)
-    if not isinstance(module, ModelModule):
-        cause = f"{type(module).__name__} is neither a model nor a wrapper that refzoo knows"
-        raise RefzooError(f"{cause}; set model.module to the model inside it")
-    # `deepcopy` takes whatever it finds here for a copy that it has already made.
-    shared = {id(buffer): buffer for buffer in module.buffers()}
-    for weight in module.parameters():
-        shared[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
-    twin = copy.copy(model)
-    twin.module = copy.deepcopy(module, shared)
-    twin.metadata = dict(model.metadata)
-    return twin
+class Trainable(NamedTuple):
+    weights: dict[str, nn.Parameter]
+    roundings: dict[str, Rounding]  # by the names of the weights that are trained or adapted, and exported rounded
+    rate_shares: dict[str, float]  # of the learning rate, for the weights that do not get all of it
 
 
 def head_weights(task: AnyTask) -> set[nn.Parameter]:
@@ -66,7 +37,7 @@ def head_weights(task: AnyTask) -> set[nn.Parameter]:
 def frozen_by_user(task: AnyTask, recipe: Recipe) -> list[str]:
     """The weights that the method would change, and that `requires_grad_(False)` keeps as they are.
 
-    To freeze a whole model, or all its blocks, is the usual start for LoRA or a head. There it keeps nothing out.
+    Users often freeze a whole model, or all its blocks, before they train LoRA or a head, so that is ignored.
     """
     module = task.model.module
     blocks = blocks_of(module).values()
@@ -82,30 +53,58 @@ def _is_frozen(module: nn.Module) -> bool:
     return not any(weight.requires_grad for weight in module.parameters())
 
 
-def make_trainable(task: AnyTask, recipe: Recipe, frozen: Collection[str]) -> dict[str, nn.Parameter]:
-    """Gives the parameters to train, by name."""
+def make_trainable(
+    task: AnyTask,
+    recipe: Recipe,
+    frozen: Collection[str],
+    blocks: Mapping[str, Stored] | None = None,
+    factors: Mapping[str, Factors] | None = None,
+) -> Trainable:
+    """`blocks` has the untrained weights as the export's type holds them, if training is to see them so.
+
+    LoRA starts from `factors`, if there are any.
+    """
     module = task.model.module
     kept = {module.get_parameter(name) for name in frozen}
     kept |= {weight for path in task.frozen for weight in module.get_submodule(path).parameters()}
     in_full = set(module.parameters()) if recipe.method == "full" else head_weights(task)
     module.requires_grad_(False)
+    adapted = []
     if recipe.method == "lora":
-        paths = _lora_targets(module, recipe.targets)
-        free = [path for path in paths if not kept.issuperset(module.get_submodule(path).parameters())]
-        require(free, "every layer that LoRA would reach is frozen; thaw some with requires_grad_(True)")
-        _attach_adapters(module, free, recipe)
-    for weight in in_full - kept:
-        weight.data = weight.data.clone()  # Until now the caller's model has shared these values.
-        weight.requires_grad_()
+        paths = list(factors or lora_targets(module, recipe.targets))
+        adapted = [path for path in paths if not kept.issuperset(module.get_submodule(path).parameters())]
+        require(adapted, "every layer that LoRA would reach is frozen; unfreeze some with requires_grad_(True)")
+        require(not factors or adapted == paths, "some of the adapter's layers are frozen; use requires_grad_(True)")
+    if task.head is not None and not any(map(is_sharded, in_full)):
+        task.head.float()
+    changing = (in_full - kept) | {weight for path in adapted for weight in module.get_submodule(path).parameters()}
+    names = {name for name, weight in module.named_parameters(remove_duplicate=False) if weight in changing}
+    roundings = see_as_stored(module, blocks or {}, names | {f"{path}.weight" for path in adapted}, recipe.seed)
+    for name, weight in module.named_parameters():
+        if weight in in_full and weight not in kept:
+            if name in roundings:
+                set_values(weight, roundings[name].start(whole(weight.data)))
+                keep_rows(roundings[name], own_rows(weight))
+            elif not is_sharded(weight):  # Until now the caller's model has shared these values.
+                weight.data = weight.data.clone()
+            weight.requires_grad_()
+    if adapted:
+        _attach_adapters(module, adapted, recipe, roundings, factors or {})
     weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-    require(
-        weights, f"every weight that the method {recipe.method} trains is frozen; thaw some with requires_grad_(True)"
-    )
-    return weights
+    cause = f"every weight that the method {recipe.method} trains is frozen"
+    require(weights, f"{cause}; unfreeze some with requires_grad_(True)")
+    return Trainable(weights, roundings, rate_shares(blocks) if blocks and recipe.method == "full" else {})
 
 
-def _attach_adapters(module: ModelModule, paths: Sequence[str], recipe: Recipe) -> None:
+def _attach_adapters(
+    module: ModelModule,
+    paths: Sequence[str],
+    recipe: Recipe,
+    roundings: Mapping[str, Rounding],
+    factors: Mapping[str, Factors],
+) -> None:
     from peft import LoraConfig, inject_adapter_in_model
+    from peft.tuners.lora import LoraLayer
 
     bases = [module.get_submodule(path) for path in paths]
     # peft is given the layers alone. In the model it would match each path with every other, which is slow for
@@ -116,9 +115,45 @@ def _attach_adapters(module: ModelModule, paths: Sequence[str], recipe: Recipe) 
     )
     inject_adapter_in_model(settings, layers)
     for path, layer, base in zip(paths, layers, bases, strict=True):
+        assert isinstance(layer, LoraLayer)
         if isinstance(base, Packed):
             layer.base_layer = base
+        # peft makes the factors in the base's type, and bfloat16 would round their updates away.
+        down, up = layer.lora_A[ADAPTER].float(), layer.lora_B[ADAPTER].float()
+        if path in factors:
+            down.weight.data.copy_(factors[path].down)
+            up.weight.data.copy_(factors[path].up)
+        rounding = roundings.get(f"{path}.weight")
+        forward = partial(_rounded_adapted, rounding) if rounding else _adapted
+        layer.forward = partial(forward, base, layer.lora_dropout[ADAPTER], down, up, layer.scaling[ADAPTER])
+        _move_hooks(base, layer)
         module.set_submodule(path, layer)
+
+
+def _adapted(base: nn.Module, dropout: nn.Module, down: nn.Linear, up: nn.Linear, scale: float, x: Tensor) -> Tensor:
+    """peft's sum in a cheaper order, which scales the few values between the factors and runs the base last.
+
+    Gradient checkpointing stops at the last value that the backward pass needs, and so skips a block's last product.
+    """
+    update = up(down(dropout(x.to(down.weight.dtype))) * scale)
+    y = base(x)
+    return (y + update).to(y.dtype)
+
+
+def _rounded_adapted(
+    rounding: Rounding, base: nn.Linear, dropout: nn.Module, down: nn.Linear, up: nn.Linear, scale: float, x: Tensor
+) -> Tensor:
+    """The values are those of the merged and rounded matrix. The factors' gradient passes over the rounding."""
+    update = up(down(dropout(x.detach().to(down.weight.dtype))) * scale)
+    y = merged_product(base, rounding, Factors(up.weight, down.weight, scale), x)
+    return y + (update - update.detach()).to(y.dtype)
+
+
+def _move_hooks(source: nn.Module, target: nn.Module) -> None:
+    """A hook or a patch must see the adapted layer's input and output, as it will once the adapter is merged."""
+    for table in [name for name in vars(source) if name.startswith(("_forward_hooks", "_forward_pre_hooks"))]:
+        getattr(target, table).update(getattr(source, table))
+        getattr(source, table).clear()
 
 
 def _stand_in(packed: Packed) -> nn.Linear:
@@ -130,16 +165,11 @@ def _stand_in(packed: Packed) -> nn.Linear:
     return layer
 
 
-def _lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:
+def lora_targets(module: ModelModule, targets: Patterns | None) -> list[str]:
     """The plain linear layers of the blocks. Merging an adapter into the weight is right for no other class."""
     inside: dict[str, nn.Module] = {}
     for path, block in blocks_of(module).items():
         inside.update(block.named_modules(prefix=path))
-    foreign = foreign_code(module, classes_in(skeleton(module.config)))
-    passed_over = [f"{path} {what}" for path, what in foreign.items() if path in inside and _has_matrix(inside[path])]
-    if passed_over:
-        listed = "; ".join(passed_over[:LAYERS_LISTED])
-        warnings.warn(f"LoRA reaches only plain linear layers, and {listed}", stacklevel=2)
     linear = [path for path, part in inside.items() if is_exactly(part, nn.Linear)]
     return select(linear, [_as_pattern(target, linear) for target in flattened([targets or "**"])])
 
@@ -151,32 +181,26 @@ def _as_pattern(target: str, paths: Sequence[str]) -> str:
     return f"**.{target}" if any(path.endswith(f".{target}") for path in paths) else target
 
 
-def _has_matrix(module: nn.Module) -> bool:
-    return isinstance(module, Packed) or any(weight.ndim > 1 for weight in module.parameters(recurse=False))
-
-
 def detach_adapters(module: nn.Module) -> dict[str, Factors]:
     """Takes the LoRA layers out. Gives their factors, by their paths."""
-    if "peft" not in sys.modules:
-        return {}  # Without peft there is no adapter, and importing it would take seconds.
     from peft.tuners.lora import LoraLayer
 
     found = {}
     # A block that stands at two paths is written twice, and both copies need the adapter.
-    for path, part in list(module.named_modules(remove_duplicate=False)):
-        if isinstance(part, LoraLayer):
-            layer = cast(AdaptedLayer, part)
-            module.set_submodule(path, layer.get_base_layer())
-            up, down = (factor[ADAPTER].weight.detach() for factor in (layer.lora_B, layer.lora_A))
+    for path, layer in list(module.named_modules(remove_duplicate=False)):
+        if isinstance(layer, LoraLayer):
+            _move_hooks(layer, layer.base_layer)
+            module.set_submodule(path, layer.base_layer)
+            up = layer.lora_B[ADAPTER].weight.detach()
+            down = layer.lora_A[ADAPTER].weight.detach()
             found[path] = Factors(up, down, layer.scaling[ADAPTER])
     return found
 
 
-@contextmanager
-def checkpointing(module: nn.Module) -> Iterator[None]:
-    """Each block's activations are computed again in the backward pass, instead of being kept."""
-    with ExitStack() as stack:
-        for block in blocks_of(module).values():
-            recomputed = partial(checkpoint, block.forward, use_reentrant=False)
-            stack.enter_context(overriding(block, "forward", recomputed))
-        yield
+def zero_from(weights: Sequence[nn.Parameter], device: torch.device) -> Tensor:
+    """A term that gives each weight a gradient of zero.
+
+    Without it, the processes would wait for the gradient of an expert that no token chose. And whether AdamW steps that
+    expert would depend on the padding, which also chooses experts.
+    """
+    return torch.stack([weight.sum().to(device) for weight in weights]).sum() * 0

@@ -56,7 +56,7 @@ def test_deep_json(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
 def test_corrupt_headers_load_or_are_refused():
-    run = subprocess.run([sys.executable, ROOT / "tests/corrupt_headers.py"], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, ROOT / "tests/support/corrupt_headers.py"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 import refzoo
 from mock_hub import REPO, MockHub
 from refzoo import RefzooError
-from refzoo.loaders.containers.gguf_choice import choose_default, choose_tagged, first_shards, tags_of
+from refzoo.loaders.containers.gguf_choice import default_model, gguf_models, tagged
 from refzoo.loaders.containers.hub_address import HubAddress, parse_address
 from refzoo.loaders.containers.sources import open_source, resolve_source
 from refzoo.loading import as_model
@@ -92,19 +92,19 @@ def test_spellings(text, fields):
     ],
 )
 def test_the_choice_of_a_gguf(names, tag, chosen):
-    files = first_shards([f"{name}.gguf" for name in names.split()])
-    choice = choose_tagged(files, tag) if tag else choose_default(files)
-    assert (choice and choice.name.removesuffix(".gguf")) == chosen
+    models = gguf_models([f"{name}.gguf" for name in names.split()])
+    matches = tagged(models, tag) if tag else [default_model(models)]
+    assert matches == ([f"{chosen}.gguf"] if chosen else [])
 
 
-def test_each_offered_tag_chooses_another_file():
-    names = ["a-Q8_0.gguf", "b-Q8_0.gguf", "m-F16.gguf", "m-Q4_0-imat.gguf", "m-Q5_0-imat.gguf"]
-    assert sorted(choose_tagged(names, tag).name for tag in tags_of(names)) == names
+def test_latest_is_the_default(hub, ggufs):
+    hub.push(ggufs("m-Q8_0.gguf"))
+    assert resolve_source(f"{REPO}:latest").container.path.name == "m-Q8_0.gguf"
 
 
 def test_a_choice_made_for_the_user_is_named_and_recorded(hub, ggufs):
     commit = hub.push(ggufs("m-Q8_0.gguf", "m-Q4_K_M.gguf", "imatrix.gguf"))
-    with pytest.warns(UserWarning, match=r"2 models, and m-Q4_K_M\.gguf is used.*someone/m:Q8_0"):
+    with pytest.warns(UserWarning, match=r"m-Q4_K_M\.gguf is used.*m-Q8_0\.gguf"):
         model = refzoo.load(REPO)
     assert (model.source, model.revision) == (f"{REPO}/m-Q4_K_M.gguf", commit)
     assert set(hub.fetched) == {(commit, "m-Q4_K_M.gguf")}
@@ -121,7 +121,7 @@ def test_files_and_subfolders(hub, ggufs, tiny):
         model = refzoo.load(source)
         assert (model.config.model_type, model.revision) == (architecture, commit)
         assert refzoo.load_config(model.source, revision=model.revision) == model.config
-    with pytest.raises(RefzooError, match=r"no other\.gguf on the hub.*someone/m:Q8_0"):
+    with pytest.raises(RefzooError, match=r"no other\.gguf"):
         refzoo.load(f"{REPO}/other.gguf", revision="dev")
 
 
@@ -167,10 +167,9 @@ def test_every_opener_takes_a_revision(hub, tiny):
     ("source", "revision", "message"),
     [
         (REPO, "absent", "revision absent.*no such revision"),
-        (REPO, "../x", "revision must be"),
         (REPO, 3, "revision must be"),
-        (f"hf.co/{REPO}/tree/main", "dev", "revision main, but revision is dev"),
-        (f"{REPO}:Q2_K", None, "no Q2_K file; choose one of someone/m:Q8_0"),
+        (f"hf.co/{REPO}/tree/main", "dev", "revision dev: the URL names another"),
+        (f"{REPO}:Q2_K", None, "no Q2_K file; it has m-Q8_0"),
         (f"hf.co/{REPO}/tree/main/absent", None, "no such folder"),
         ("hf.co/datasets/a/b", None, "not a model's"),
         ("checkpoints/run/m.gguf", None, r"checkpoints/run/m\.gguf: no such file or folder.*no such model on the hub"),
@@ -197,13 +196,12 @@ def test_what_the_cache_lacks_is_blamed_on_the_failure(hub, ggufs, tiny, monkeyp
     open_source(f"{REPO}:Q8_0")
     refzoo.load_config(REPO, revision="folder")
     hub.status = 503
-    with pytest.raises(RefzooError, match=r"busy or down \(status 503\).*Q4_K_M file has not been downloaded"):
+    with pytest.raises(RefzooError, match=r"cache.*status 503.*no Q4_K_M file"):
         refzoo.load(f"{REPO}:Q4_K_M")
     time_out(monkeypatch)
     for source, revision in ((f"{REPO}:Q4_K_M", None), (f"{REPO}/m-Q4_K_M.gguf", None), (REPO, "folder"), (REPO, "x")):
-        with pytest.raises(RefzooError, match="timed out") as refusal:
+        with pytest.raises(RefzooError, match="timed out"):
             refzoo.load_state_dict(source, revision=revision)
-        assert "there is no" not in str(refusal.value)
     with pytest.warns(UserWarning, match=r"timed out.*m-Q8_0\.gguf is used"):
         open_source(REPO)
 
@@ -229,6 +227,6 @@ def test_the_cache_serves_what_was_fetched_by_commit(hub, ggufs, monkeypatch):
     commit = hub.push(ggufs("m-Q8_0.gguf"))
     open_source(REPO, revision=commit)
     time_out(monkeypatch)
-    assert resolve_source(f"{REPO}:Q8_0", revision=commit[:8]).revision == commit
-    with pytest.warns(UserWarning, match=f"main's commit is unknown.*{commit}"):
-        assert resolve_source(f"{REPO}:Q8_0").revision == commit
+    with pytest.raises(RefzooError, match="timed out"):
+        resolve_source(f"{REPO}:Q8_0")  # The cache cannot say which commit is main's.
+    assert resolve_source(f"{REPO}:Q8_0", revision=commit).revision == commit

@@ -10,7 +10,7 @@ import refzoo
 from helpers import ROOT
 from mock_hub import REPO
 from ports import about
-from refzoo.loaders.dialects.peft_folder import CONFIG, WEIGHTS
+from refzoo.loaders.adapters.peft_folder import CONFIG, WEIGHTS
 from training_data import write_lines
 
 RELEASE = ROOT / "tests/release/280491e"

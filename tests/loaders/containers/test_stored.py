@@ -69,7 +69,7 @@ def rewritten_with_its_old_time(path):
 @pytest.mark.parametrize("change", [renamed_over, rewritten_with_its_old_time, os.remove, lambda p: os.truncate(p, 99)])
 @pytest.mark.parametrize("name", ["model.gguf", "folder"])
 def test_a_file_that_changed_is_neither_read_nor_hashed(tmp_path, name, change):
-    tensors = refzoo.load(refzoo.tiny("qwen3", tmp_path / name)).stored
+    tensors = refzoo.load(refzoo.tiny("qwen3", tmp_path / name)).origin.stored
     tensor = tensors["model.norm.weight"]
     assert file_digests(tensors.values()) == {tensor.path: hashlib.sha256(tensor.path.read_bytes()).hexdigest()}
     change(tensor.path)

@@ -45,7 +45,7 @@ def test_ollamas_head_dim(tiny, tmp_path):
     for keys in ({}, alone):
         file = edit_gguf(source, tmp_path / "blob", keys | {"llama.attention.head_dim": 64})
         assert refzoo.load_config(file) == refzoo.load_config(source)
-        with pytest.raises(RefzooError, match=r"head_dim = 32|misshapen|turn 64 of 32"):
+        with pytest.raises(RefzooError, match=r"head_dim = 32|misshapen|rotate 64 of 32"):
             refzoo.load(edit_gguf(source, tmp_path / "blob", keys | {"llama.attention.head_dim": 32}))
     slipped = edit_gguf(source, tmp_path / "blob", {"llama.attention.head_dim": 64, "llama.rope.dimension_count": 32})
     with pytest.warns(UserWarning, match="dimension_count = 32"):
@@ -93,8 +93,8 @@ def test_a_joined_qkv_is_taken_apart(tmp_path, architecture, changes, leaves, pa
 @pytest.mark.filterwarnings("ignore:.*is ignored")
 @pytest.mark.parametrize("architecture", ["qwen3", "llama"])
 def test_llama_cpp_agrees_on_a_joined_qkv_and_a_yarn_attn_factor(tmp_path, architecture):
-    from refzoo.goldens.inputs import Pass
-    from refzoo.goldens.llama_live import run_live
+    from refzoo.goldens.record.inputs import Pass
+    from refzoo.goldens.runtimes.llama_live import run_live
 
     plain = tiny_model(architecture, rope=YARN).save(tmp_path / "plain.gguf")
     keyed = edit_gguf(plain, tmp_path / "keyed.gguf", {f"{architecture}.rope.scaling.yarn_attn_factor": 0.878})
@@ -148,10 +148,9 @@ def test_gguf_to_gguf_keeps_the_keys_that_are_still_true(tiny, tmp_path):
     assert not after.keys() & about_the_network.keys()
 
 
-@pytest.mark.parametrize("name", ["folder", "file.gguf"])
-def test_a_qwen3_with_an_mlp_bias_is_saved_with_a_warning(tmp_path, name):
+def test_a_qwen3_with_an_mlp_bias_is_saved_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="does not apply .*bias.* to qwen3, so only refzoo"):
-        tiny_model("qwen3", mlp_bias=True).save(tmp_path / name)
+        tiny_model("qwen3", mlp_bias=True).save(tmp_path / "folder")
 
 
 def cut_off(base, output, monkeypatch, **options):

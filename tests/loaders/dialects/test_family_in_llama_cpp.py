@@ -1,5 +1,6 @@
 """llama.cpp runs our GGUFs of the Qwen3 family with our results, and its converter reads our folders."""
 
+import copy
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -26,6 +27,22 @@ def llama(file, **options):
     return closing(Llama(str(file), n_threads=1, n_threads_batch=1, verbose=False, **exact, **options))
 
 
+def exact_logits_and_noise(module, ids):
+    """The logits in float64, and how far float32 falls from them. A step in each weight's last bit rounds anew."""
+    ids = torch.tensor([ids])
+    exact = copy.deepcopy(module).double()(ids)[0].detach()
+    generator = torch.Generator().manual_seed(0)
+    errors = []
+    for _ in range(8):
+        weights = {
+            name: weight.detach() * (1 + 2**-23 * torch.randn(weight.shape, generator=generator))
+            for name, weight in module.named_parameters()
+        }
+        errors.append(float((torch.func.functional_call(module, weights, ids)[0] - exact).abs().max()))
+    assert max(errors) < 1e-3  # More would be a flipped choice of an expert, and no rounding.
+    return exact, max(errors)
+
+
 @pytest.mark.parametrize(
     ("architecture", "changes", "context"),
     [
@@ -43,7 +60,9 @@ def test_language_models(architecture, changes, context, tmp_path):
     ids = model.tokenizer.encode(TEXTS[0])
     with llama(model.save(tmp_path / "ours.gguf"), n_ctx=context, logits_all=True) as theirs:
         theirs.eval(ids)
-        close(torch.from_numpy(theirs.scores[: len(ids)].copy()), ours.logits(ids), 1e-4)
+        found = torch.from_numpy(theirs.scores[: len(ids)].copy())
+    exact, noise = exact_logits_and_noise(ours.module, ids)
+    close(found.double(), exact, 4 * noise)
 
 
 @pytest.mark.parametrize(("backbone", "pooling"), [("qwen3", "last"), ("qwen2", "mean"), ("qwen3_moe", "first")])
@@ -68,14 +87,24 @@ def ranked(theirs, text, labels):
 def test_a_classifier(tiny):
     with llama(tiny("classifier", "f32"), embedding=True) as theirs:
         probabilities = [ranked(theirs, text, 3) for text in TEXTS]
-    close(torch.tensor(probabilities), refzoo.load(tiny("classifier")).classify(TEXTS))
+    close(torch.tensor(probabilities), refzoo.load(tiny("classifier")).classify(TEXTS).float())
+
+
+@pytest.mark.filterwarnings("ignore:.*may do harm")
+def test_a_calibrated_classifier(tiny, tmp_path):
+    model = refzoo.load(tiny("classifier"))
+    expected = (model.logits(TEXTS) / 3).softmax(-1)
+    labels = [dict(zip(model.labels, shares, strict=True)) for shares in expected.tolist()]
+    rows = [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+    with llama(refzoo.calibrate(model, rows, tmp_path / "out.gguf").output, embedding=True) as theirs:
+        close(torch.tensor([ranked(theirs, text, 3) for text in TEXTS]), expected)
 
 
 def test_a_reranker(tiny):
     with llama(tiny("reranker", "f32"), embedding=True) as theirs:
         template = theirs.metadata["tokenizer.chat_template.rerank"]
         scores = [ranked(theirs, filled(template, {"query": "What?", "document": text}), 2)[0] for text in TEXTS]
-    close(torch.tensor(scores), refzoo.load(tiny("reranker")).rerank("What?", TEXTS))
+    close(torch.tensor(scores), refzoo.load(tiny("reranker")).rerank("What?", TEXTS).float())
 
 
 @pytest.mark.parametrize(("architecture", "family"), [("qwen3_moe", "qwen3_moe"), ("embedder", "qwen3")])

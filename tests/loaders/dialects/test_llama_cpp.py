@@ -13,8 +13,8 @@ import refzoo
 from helpers import REQUEST, SMOL, close, edit_gguf, nmse, outputs
 from oracles import HOME, run, smol_gguf, tool
 from ports import run_transformers
-from refzoo.goldens.inputs import Pass
-from refzoo.goldens.llama_live import run_live
+from refzoo.goldens.record.inputs import Pass
+from refzoo.goldens.runtimes.llama_live import run_live
 from refzoo.ops import Llama3Scaling, RopeConfig, Yarn
 from refzoo.tiny_models import tiny_model
 
@@ -78,7 +78,7 @@ def test_a_split_file_opens_from_any_shard(tiny, tmp_path):
     for source in (*shards, tmp_path):
         assert torch.equal(outputs(refzoo.load(source)), outputs(refzoo.load(tiny("llama"))))
     shards[1].unlink()
-    with pytest.raises(refzoo.RefzooError, match="missing: part-00002-of-00003"):
+    with pytest.raises(refzoo.RefzooError, match=r"part-00002-of-00003\.gguf is missing"):
         refzoo.load(shards[0])
 
 
@@ -139,7 +139,7 @@ def test_a_norm_that_is_off_by_a_thousandth_is_named(tmp_path):
     )
     report = refzoo.compare(refzoo.golden(smol_gguf("Q8_0"), tmp_path / "golden", prompt=PROMPT, steps=1), copy)
     assert report.first_failure == "model.layers.17.post_attention_layernorm"
-    assert "factor of 1.001, as if the norm weight" in report.likely_cause
+    assert "a constant factor of 1.001" in report.likely_cause
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])

@@ -4,6 +4,7 @@ import enum
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Literal
 
 import numpy as np
@@ -136,22 +137,77 @@ def test_reasoning_can_be_continued(ours):
     assert ours(template, messages, continue_final_message="reasoning") == "<think>So"
 
 
-def test_a_template_that_needs_a_content_gets_an_empty_one(ours):
-    assert ours(STRINGS, [{"role": "assistant", "tool_calls": [CALL]}]) == "<assistant></end>\n"
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}])
+@pytest.mark.parametrize("body", ["{{ '' + m.content }}CALLS", "{% if m.content is none %}CALLS{% endif %}"])
+def test_a_tool_call_has_the_empty_content_that_its_template_wants(ours, body, content):
+    template = "{% for m in messages %}" + body.replace("CALLS", "{{ m.tool_calls[0].function.name }}") + "{% endfor %}"
+    assert ours(template, [{"role": "assistant", "tool_calls": [CALL], **content}]) == "weather"
+
+
+def calling(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("f.arguments | tojson", '{"city": "Oslo"}'),
+        ("f.arguments | items | first | join('=')", "city=Oslo"),
+        ("'' + f.arguments", '{"city":"Oslo"}'),
+        ("f.arguments", '{"city":"Oslo"}'),
+    ],
+)
+def test_arguments_in_a_json_string_are_encoded_once(ours, expression, expected):
+    template = "{% set f = messages[0].tool_calls[0].function %}{{ f.name }} {{ " + expression + " }}"
+    assert ours(template, calling('{"city":"Oslo"}')) == f"weather {expected}"
+
+
+def test_a_template_that_wants_arguments_as_text_gets_json(ours):
+    template = "{% set f = messages[0].tool_calls[0].function %}{{ f.name + f.arguments }}"
+    assert ours(template, calling({"city": "Oslo"})) == 'weather{"city": "Oslo"}'
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "cause"),
+    [
+        (STRINGS, [{"role": "user", "content": "weather"}, *calling({})], "drops a tool call in message 1"),
+        ("{{ messages[0].tool_calls[0] }}", [{"role": "assistant", "tool_calls": [CALL, CALL]}], "drops a tool call"),
+        ("{{ messages[1].content }}", [{"role": "system", "content": "Hi"}, HI], "drops message 0.*'system'"),
+        ("{{ messages[0].content }}", [HI, {"role": "tool", "content": "Hi"}], "drops message 1.*'tool'"),
+        (EVERYTHING, calling("city=Oslo"), "arguments of weather: not valid JSON"),
+        (EVERYTHING, calling('"{}"'), "must be a JSON object"),
+        (EVERYTHING, [{"role": "assistant", "tool_calls": ["weather"]}], "tool_calls must be"),
+    ],
+)
+def test_a_message_that_would_be_lost_is_refused(ours, template, messages, cause):
+    with pytest.raises(RefzooError, match=cause):
+        ours(template, messages)
+
+
+def test_an_option_counts_only_where_the_template_reads_it(ours):
+    template = "{# mood #}{% for m in messages %}{{ m.tone }} style{% endfor %}{% set level = level | default(1) %}"
+    assert ours(template + "{{ level }}", [HI], level=2, tools=None) == " style2"
+    for name in ("mood", "m", "tone", "style", "lev"):
+        with pytest.raises(RefzooError, match=f"unknown option {name}:"):
+            ours(template, [HI], **{name: 1})
 
 
 @pytest.mark.parametrize(
     ("template", "content", "options", "cause"),
     [
-        (STRINGS, parts("a"), {}, "list of parts"),
+        (STRINGS, parts("a"), {}, "template failed.*list"),
         ("{{ messages[0].content[0].text }}", parts("a", "a"), {}, "drops text.*message 0"),
-        (PARTS, [{"type": "image", "url": "a.png"}], {}, "message 0: a part.*image"),
+        (PARTS, [{"type": "image", "url": "a.png"}], {}, "message 0: its content.*image"),
         (PARTS, 3, {}, "message 0: its content"),
         (EVERYTHING, "a", {"tools": [lambda: 1]}, "<lambda>.*docstring"),
         (EVERYTHING, "a", {"tools": [parts]}, "parts.*docstring"),
         (EVERYTHING, "a", {"tools": [len]}, "len.*obj.*type hint"),
         (EVERYTHING, "a", {"tools": ["weather"]}, "tools must be a list of"),
         (EVERYTHING, "a", {"tools": [{"function": weather}]}, "tools: .*not <function"),
+        (EVERYTHING, "a", {"level": date(2026, 3, 1)}, "level: .*JSON.*not datetime.date"),
+        ("{{ messages[0].content }}", parts("a"), {}, "prints a list of parts"),
+        (STRINGS + "{# tools #}", "a", {"tools": [weather]}, "no place for tools"),
+        (STRINGS, "a", {"documents": [{"text": "b"}]}, "no place for documents"),
         (EVERYTHING, "a", {"documents": ["text"]}, "documents must be a list of"),
         ("{{ messages[0].content | upper }}", "a", {"continue_final_message": True}, "cannot be continued"),
     ],
@@ -159,13 +215,6 @@ def test_a_template_that_needs_a_content_gets_an_empty_one(ours):
 def test_what_cannot_reach_the_model_is_refused(ours, template, content, options, cause):
     with pytest.raises(RefzooError, match=cause):
         ours(template, [{"role": "user", "content": content}], **options)
-
-
-def test_what_a_template_garbles_or_ignores_is_named(ours):
-    with pytest.warns(UserWarning, match="prints a list of parts"):
-        ours("{{ messages[0].content }}", [{"role": "user", "content": parts("a")}])
-    with pytest.warns(UserWarning, match="no place for tools"):
-        ours(STRINGS, [HI], tools=[weather])
 
 
 @pytest.mark.parametrize(
@@ -184,14 +233,12 @@ def test_an_endless_template_is_refused_and_the_next_one_renders(ours, monkeypat
     assert ours(STRINGS, [HI]) == "<user>Hi</end>\n"
 
 
-def test_a_model_with_an_endless_template_loads_and_is_waited_for_once(folder, monkeypatch):
+def test_a_model_with_an_endless_template_is_refused(folder, monkeypatch):
     root = folder("llama")
     (root / "chat_template.jinja").write_text("{{ 8**(9**9) }}")
     monkeypatch.setattr(chat_template, "BASE_SECONDS", 0.1)
-    tokenizer = load_tokenizer(root)
-    monkeypatch.setattr(chat_template, "BASE_SECONDS", 0.5)
     with pytest.raises(RefzooError, match=r"llama: the chat template failed.*limit of 0\.1 s"):
-        tokenizer.chat_prompt([HI])
+        load_tokenizer(root)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
@@ -213,7 +260,6 @@ def test_threads_get_their_own_prompts():
 
 
 @pytest.mark.oracle
-@pytest.mark.filterwarnings("ignore:the chat template has no place")
 def test_published_templates_render_long_chats_as_in_transformers(ours, theirs):
     used = [{"role": "assistant", "content": None, "tool_calls": [CALL]}, {"role": "tool", "content": "Cold"}]
     used[1]["tool_call_id"] = CALL["id"]
@@ -225,6 +271,8 @@ def test_published_templates_render_long_chats_as_in_transformers(ours, theirs):
                 expected = theirs(path.read_text(), messages, **options)
             except Exception:  # Some are for speech, or use llama.cpp's own functions.
                 continue
+            if options and not all(word in expected for word in ("Gets the weather", "Oslo", "Cold")):
+                continue  # refzoo refuses what such a template drops.
             prompt = ours(path.read_text(), messages, **options)
             assert prompt == expected or "strftime_now" in path.read_text(), path.name
             compared += 1

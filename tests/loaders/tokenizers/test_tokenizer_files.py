@@ -1,14 +1,11 @@
 """Pre-tokenizers, end tokens and the keys that a GGUF keeps."""
 
-import json
-
 import gguf
 import pytest
 from tokenizers import Regex, pre_tokenizers
 
 import refzoo
 from helpers import edit_gguf, edit_json
-from refzoo.loaders.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 from refzoo.tiny_models import tiny_model
 from vocabularies import AWKWARD, write_vocabulary
 
@@ -49,10 +46,23 @@ def test_a_pre_tokenizer_splits_and_survives_saving(module, tmp_path, name, text
         assert again.encode("".join(AWKWARD) + "e\u0301") == tokenizer.encode("".join(AWKWARD) + "e\u0301")
 
 
-def test_no_pre_tokenizer_is_the_default_one_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"v\.gguf names no pre-tokenizer"):
-        tokenizer = refzoo.load_tokenizer(write_vocabulary(tmp_path / "v.gguf", pre=None))
-    assert PRE_TOKENIZERS["default"].describes(json.loads(tokenizer.backend.to_str()))
+def test_a_gguf_that_names_no_pre_tokenizer_is_refused(tmp_path):
+    with pytest.raises(refzoo.RefzooError, match=r"v\.gguf: .*names no pre-tokenizer.*--tokenizer"):
+        refzoo.load_tokenizer(write_vocabulary(tmp_path / "v.gguf", pre=None))
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "is_whole"),
+    [
+        ("<|im_end|>", {}, True),
+        ("<|fim_prefix|>", {}, True),
+        ("<|fim_prefix|>", {"fim_pre_token_id": "<first>"}, False),
+        ("<|im_start|>", {}, False),
+    ],
+)
+def test_a_normal_token_is_matched_whole_where_llama_cpp_knows_its_text(tmp_path, text, keys, is_whole):
+    tokenizer = refzoo.load_tokenizer(write_vocabulary(tmp_path / "v.gguf", normal=[text], **keys))
+    assert tokenizer.pieces(tokenizer.encode(f"x{text}y")) == ["x", *([text] if is_whole else text), "y"]
 
 
 def test_a_whole_tokenizer_json_outranks_the_label_default(module, tmp_path):
@@ -123,14 +133,14 @@ def test_a_gguf_keeps_its_tokenizer_keys(foreign, tmp_path):
     assert tokenizer_keys(refzoo.load(foreign).save(tmp_path / "m.gguf")) == tokenizer_keys(foreign)
 
 
-def test_an_edited_tokenizer_keeps_only_the_keys_that_are_still_true(foreign, tmp_path):
+def test_an_edited_tokenizer_names_the_keys_that_it_leaves_out(foreign, tmp_path):
     model = refzoo.load(foreign)
     model.tokenizer.backend.add_special_tokens(["<new>"])
     model.tokenizer.end_ids = model.tokenizer.end_ids[:1]
     with pytest.warns(UserWarning, match="clean_spaces is left out"):
         saved = tokenizer_keys(model.save(tmp_path / "m.gguf"))
     keys = {name.removeprefix("tokenizer.ggml."): value for name, value in saved.items()}
-    assert (keys["fim_pre_token_id"], keys["pre"], keys["token_type"][0]) == (8, "megrez", gguf.TokenType.UNUSED)
+    assert (keys["fim_pre_token_id"], keys["pre"]) == (8, "megrez")
     assert "<new>" in keys["tokens"]
     assert keys.keys().isdisjoint({"eot_token_id", "clean_spaces"})
 

@@ -59,12 +59,6 @@ def test_a_published_vocabulary_gives_the_recorded_ids_and_ends(name):
     assert_same_ids(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*names no pre-tokenizer")
-@pytest.mark.parametrize("name", ["aquila", "gpt-neox"])
-def test_a_published_vocabulary_that_names_no_pre_tokenizer(name):
-    assert_same_ids(MODELS / f"ggml-vocab-{name}.gguf")
-
-
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_name_splits_as_llama_cpp_does(tmp_path, name):
     unmerged_words = ["Ġtwo", "tabs"]

@@ -4,10 +4,12 @@ import json
 from dataclasses import replace
 
 import pytest
+from typer.main import get_command
 
 import refzoo
 from helpers import JFK
 from refzoo import inspection
+from refzoo.cli import app
 from refzoo.loaders.opening import read_checkpoint
 from refzoo.loaders.registry import tiny_configs
 
@@ -27,7 +29,7 @@ def test_fused_comes_with_packed_unless_a_flag_says_otherwise(cli, tiny, monkeyp
 
     monkeypatch.setattr("refzoo.model.Model._step", stop_at_the_step)
     rows = tmp_path / "rows.jsonl"
-    rows.write_text(json.dumps({"audio": str(JFK), "text": "ask not"}))
+    rows.write_text(json.dumps({"audio": str(JFK), "text": "ask not", "language": "en"}))
     arguments = {
         "generate": (tiny("qwen3"), "It"),
         "transcribe": (tiny("cohere_asr"), JFK),
@@ -39,9 +41,9 @@ def test_fused_comes_with_packed_unless_a_flag_says_otherwise(cli, tiny, monkeyp
 
 
 def test_a_model_of_another_task_is_sent_to_its_own_command(cli, tiny):
-    assert "a decision model; use `refzoo decide`" in cli("generate", tiny("decision2"), "It").err
-    assert "a speech model; use `refzoo transcribe`" in cli("generate", tiny("cohere_asr"), "It").err
-    assert "a text model; use `refzoo generate`" in cli("transcribe", tiny("llama"), JFK).err
+    assert "its task is decision; use `refzoo decide`" in cli("generate", tiny("decision2"), "It").err
+    assert "its task is speech; use `refzoo transcribe`" in cli("generate", tiny("cohere_asr"), "It").err
+    assert "its task is text; use `refzoo generate`" in cli("transcribe", tiny("llama"), JFK).err
 
 
 def test_tiny_lists_the_model_types_as_its_help_promises(cli, tmp_path):
@@ -67,3 +69,8 @@ def test_inspect_names_the_tensors_that_are_passed_over(cli, tiny, monkeypatch):
     monkeypatch.setattr(inspection, "read_checkpoint", read_with_a_tower)
     assert json.loads(cli("inspect", tiny("qwen3"), "--json").out)["skipped"] == {"vision tower": 12}
     assert "vision tower 12" in cli("inspect", tiny("qwen3")).out
+
+
+def test_every_option_has_help():
+    commands = get_command(app).commands
+    assert not [(name, one.name) for name, command in commands.items() for one in command.params if not one.help]

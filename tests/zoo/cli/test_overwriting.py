@@ -110,7 +110,7 @@ def test_a_golden_has_no_hash_of_a_file_that_it_did_not_run(tmp_path):
     digest = hashlib.sha256((RELEASE / "text.gguf").read_bytes()).hexdigest()
     assert about(before)["model"]["sha256"] == digest
     refzoo.load(RELEASE / "llama.gguf").save(path)
-    with pytest.warns(UserWarning, match="text.gguf changed after the model was loaded"):
+    with pytest.warns(UserWarning, match="records no hash.*text.gguf changed"):
         after = refzoo.golden(model, tmp_path / "after", prompt="It", steps=0)
     assert (about(after)["model"]["sha256"], about(after)["model"]["files"]) == (None, {"text.gguf": None})
     assert refzoo.compare(before, after, model=model).passed

@@ -46,19 +46,23 @@ def port(tmp_path):
 def test_a_right_port_passes(suite, port, cli):
     run = cli("check", suite, "--run", port("right"), "--format", "folder", "--json")
     results = json.loads(run.out)
-    assert (run.status, results["passed"], results["counts"]) == (0, True, {"passed": 6, "failed": 0, "skipped": 1})
+    assert (run.status, results["passed"], results["counts"]) == (
+        0,
+        True,
+        {"passed": 6, "weak": 0, "failed": 0, "skipped": 1},
+    )
     assert all(case["purpose"] and case["first_failure"] is None for case in results["cases"])
 
 
 def test_a_failed_case_gives_its_place_and_its_command(suite, port, cli, tmp_path):
     junit, kept = tmp_path / "junit.xml", tmp_path / "kept"
-    results = refzoo.check(suite, port("wrong"), only="s*", junit=junit, keep=kept, arithmetic="float16")
+    results = refzoo.check(suite, port("wrong"), only="s*", junit=junit, keep=kept, arithmetic="float16", timeout=90)
     short, second = results.cases
     assert (results.passed, short["status"], second["first_failure"]) == (False, "passed", "request.1.score")
     assert (kept / second["name"] / "request.1.score.bin").exists()
     (failure,) = ElementTree.parse(junit).iterfind(".//failure")
     assert second["repeat"] in failure.text
-    assert "--arithmetic float16" in second["repeat"]
+    assert "--timeout 90 --arithmetic float16" in second["repeat"]
     again = cli(*shlex.split(second["repeat"])[1:], "--no-explain")
     assert (again.status, again.out.partition("\n")[0]) == (1, "FAILED: 0 passed, 1 failed, 0 skipped")
 
@@ -109,7 +113,7 @@ def test_a_damaged_or_newer_suite_is_refused(suite, port, tmp_path):
     damages = {
         "write the suite again": {"cases": [cases[0] | {"input": "absent.json"}]},
         "inside the suite": {"cases": [cases[0] | {"name": "../up"}]},
-        "newer refzoo": {"format_version": 2},
+        "newer refzoo": {"format_version": 3},
     }
     for message, changes in damages.items():
         edit_json(copy / "suite.json", **changes)

@@ -9,7 +9,7 @@ import torch
 import refzoo
 from helpers import close
 from refzoo.conformance.block_files import write_random_blocks
-from refzoo.fast.cpu import fused_step, program, races
+from refzoo.fast.cpu import program, races
 from refzoo.fast.cpu.block_kernels import MOST_STREAMS, row_kernel
 from refzoo.fast.matrices import Matrix
 from refzoo.tiny_models import tiny_model
@@ -19,7 +19,6 @@ from refzoo.tiny_models import tiny_model
 def fresh_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("REFZOO_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(races, "_results", {})
-    races._warn_of_one_thread.cache_clear()
 
 
 @pytest.fixture
@@ -39,8 +38,8 @@ def wide(tmp_path_factory):
 def in_a_new_run(kernel_seconds, monkeypatch, job="job"):
     """Whether the kernel wins, on a clock that each runner sets itself."""
     monkeypatch.setattr(races, "_results", {})
-    monkeypatch.setattr(races, "_seconds", lambda runner: runner())
-    return races.kernel_wins(job, lambda: (lambda: kernel_seconds, lambda: 1))
+    monkeypatch.setattr(races, "timeit", lambda runner, number: runner())
+    return races.first_wins(job, lambda: (lambda: kernel_seconds, lambda: 1))
 
 
 @pytest.mark.parametrize(("seconds", "wins"), [(0.5, True), (2, False)])
@@ -74,24 +73,15 @@ def test_a_race_chooses_the_streams(wide, monkeypatch, wins, count):
     asked = []
     monkeypatch.setattr(program, "row_kernel", lambda *given: asked.append(given) or row_kernel(*given))
     head.matrix._kernel_product(torch.ones(1, head.in_features), head.out_features)
-    assert asked[-1] == ("Q4_0", count)
+    assert asked[-1] == (head.matrix.kind, count)
 
 
 def test_without_openmp_the_results_are_the_same_and_a_warning_says_so(wide, two_threads, monkeypatch):
-    monkeypatch.setattr(program, "_openmp", lambda: None)
+    monkeypatch.setattr(program, "_openmp", program._openmp.__wrapped__)
+    monkeypatch.setattr(program, "ctypes", SimpleNamespace())
     with pytest.warns(UserWarning, match="OpenMP cannot be reached, so the kernels have one thread"):
         logits = refzoo.load(wide, packed=True).logits("It is what it is")
     close(logits, refzoo.load(wide).logits("It is what it is"), 2e-5)
-
-
-def test_without_openmp_a_slower_fused_step_gives_way(two_threads, monkeypatch):
-    model = tiny_model("qwen3")
-    expected = model.generate("It is", 5)
-    monkeypatch.setattr(program, "_openmp", lambda: None)
-    monkeypatch.setattr(fused_step, "time", SimpleNamespace(perf_counter=lambda: 0))  # The modules take no time.
-    model.fused = True
-    with pytest.warns(UserWarning, match="gives way.*OpenMP cannot be reached"):
-        assert model.generate("It is", 5) == expected
 
 
 def test_a_type_without_a_kernel_is_named_at_the_load(tiny, tmp_path):

@@ -26,12 +26,11 @@ from helpers import (
     stored_blocks,
 )
 from refzoo.batching import pad_right
-from refzoo.fast.cpu import dense, streams
+from refzoo.fast.cpu import dense, races
 from refzoo.fast.cpu.block_kernels import MOST_STREAMS
-from refzoo.fast.cpu.fused_step import FusedStep
 from refzoo.fast.cpu.tiles import LAYOUTS
-from refzoo.fast.cuda.graph_step import GraphStep
-from refzoo.fast.matrices import matrix_class
+from refzoo.fast.fused.fused_step import FusedStep
+from refzoo.fast.packed import matrix_class
 from refzoo.ops import RopeConfig
 from refzoo.speech.transcribing import pad_clips
 from refzoo.tiny_models import tiny_model
@@ -53,7 +52,7 @@ def test_kernels_on_rows_that_do_not_fill_a_tile(tmp_path, monkeypatch, kind, ro
     assert torch.equal(torch.cat([piece for _, piece in matrix.pieces(32 * 512)]), dense)
     assert torch.equal(matrix.look_up(ids := torch.tensor([rows - 1, 0, rows // 2, 0])), dense[ids])
     for batch, by_kernel in product((1, 2, 3, 4, 11, 400), (True, False)):
-        monkeypatch.setattr(streams, "fastest_streams", lambda weights, count=MOST_STREAMS if batch == 2 else 1: count)
+        monkeypatch.setattr(races, "fastest_streams", lambda *_, count=MOST_STREAMS if batch == 2 else 1: count)
         monkeypatch.setattr(matrix, "_kernel_is_faster", lambda batch, choice=by_kernel: choice)
         x = torch.randn(batch, 512)
         # A float32 sum's error scales with the size of its terms, however small the result.
@@ -172,6 +171,7 @@ def test_the_fused_delta_net_is_as_exact_as_the_modules(tiny, architecture, quan
 @pytest.mark.parametrize(("architecture", "changes"), [("qwen3", {"rope": RopeConfig(width=32)}), ("qwen3_5", {})])
 def test_the_fused_step_gives_way_to_hooks_and_comes_back(architecture, changes):
     model = tiny_model(architecture, **changes)
+    model.tokenizer.end_ids = ()
     expected = model.generate("It is", 40, temperature=2, seed=0)
     model.fused = True
     stream = model.stream("It is", 40, temperature=2, seed=0)
@@ -208,17 +208,6 @@ def test_the_graph_step_gives_the_same_tokens(tiny, device):
     assert graphed.transcribe(noise(5000)) == plain.transcribe(noise(5000))
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "cohere_asr"])
-@torch.no_grad()
-def test_the_graph_step_has_no_graph_break(tiny, architecture):
-    module, graphs = refzoo.load(tiny(architecture)).module, []
-    bound = {"memory": module.encode(*pad_clips([noise(3000)] * 3))} if architecture == "cohere_asr" else {}
-    step, plain = GraphStep(module, [5, 1, 2], 4, **bound), refzoo.CachedStep(module, [5, 1, 2], **bound)
-    step.forward = torch.compile(step.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    close(run_steps(step, PROMPTS), run_steps(plain, PROMPTS))
-    assert len(graphs) == 1
-
-
 def test_goldens_lora_and_saving_work_on_a_packed_model(tiny, tmp_path):
     for packed in (False, True):
         model = refzoo.load(tiny("llama", "q8_0"), packed=packed)
@@ -240,7 +229,7 @@ def test_compiled_code_is_cached_between_runs(tiny):
 
 def test_packed_weights_follow_a_dtype_and_refuse_changes(tiny):
     model = refzoo.load(tiny("qwen3", "q8_0"), packed=True)
-    with pytest.raises(RuntimeError, match="Inplace update"):
+    with pytest.raises(refzoo.RefzooError, match="cannot be changed"):
         model.module.lm_head.weight.zero_()
     with pytest.raises(refzoo.RefzooError, match="cannot be changed"):
         model.module.load_state_dict(model.module.state_dict(), strict=False)

@@ -6,7 +6,7 @@ from torch import nn
 
 import refzoo
 from helpers import nmse
-from refzoo.fast.cpu.fused_step import FusedStep
+from refzoo.fast.fused.fused_step import FusedStep
 from refzoo.fast.matrices import TiledMatrix
 from refzoo.ops import GatedFeedForward
 from refzoo.steps import CachedStep
@@ -73,14 +73,14 @@ def add_hook(expert):
     ("edit", "reasons"),
     [
         (scale_weight, []),
-        (other_activation, ["model.layers.1.mlp.experts.4.act_fn is a Tanh, which it does not know"]),
+        (other_activation, ["model.layers.1.mlp.experts.4.act_fn is a Tanh, which has no fused form"]),
         (add_hook, ["a hook watches a module"]),
     ],
 )
 @pytest.mark.parametrize("steps_before", [1, 4])
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_moe"])
 def test_an_edit_to_one_expert_is_seen(architecture, edit, reasons, steps_before):
-    """In Qwen3.5, a step that gives way half done has already moved a recurrent state."""
+    """In Qwen3.5, a step that falls back half done has already moved a recurrent state."""
     module = tiny_model(architecture).module
     pair = Pair(module)
     pair.agree(steps_before)

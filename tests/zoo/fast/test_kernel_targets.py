@@ -17,7 +17,7 @@ from numba.core import caching
 import refzoo
 from helpers import close
 from refzoo.conformance.block_files import write_random_blocks
-from refzoo.fast.cpu import halves, panel_kernel, program, tile_code, vectors
+from refzoo.fast.cpu import panel_kernel, program, tile_code, vectors
 from refzoo.fast.cpu.block_kernels import KERNEL
 from refzoo.fast.cpu.compiling import c_function
 from refzoo.fast.cpu.dense_kernels import read_weight
@@ -46,7 +46,7 @@ FOREIGN = {
 
 
 def test_every_half_is_widened_exactly_without_an_instruction_for_it(monkeypatch):
-    monkeypatch.setattr(halves, "CONVERTS_HALVES", False)
+    monkeypatch.setattr(vectors, "CONVERTS_HALVES", False)
 
     @numba.njit
     def widen(address, out):

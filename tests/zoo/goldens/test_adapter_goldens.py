@@ -12,8 +12,8 @@ import refzoo
 from helpers import noise
 from ports import about
 from refzoo import RefzooError
-from refzoo.goldens import stored_golden
-from refzoo.goldens.stored_golden import GOLDEN
+from refzoo.goldens.record import stored_golden
+from refzoo.goldens.record.stored_golden import GOLDEN
 from refzoo.loaders import opening
 from refzoo.loaders.checkpoint import BaseName
 
@@ -46,7 +46,7 @@ def test_the_base_is_recorded_and_reopened(tiny, folder, tmp_path):
     (tmp_path / "goldens").mkdir()
     golden = make_golden(adapter, base, tmp_path / "goldens/golden")
     tensors = load_file(golden)
-    assert about(golden)["model"]["base"] == {"source": str(base), "revision": None}
+    assert about(golden)["model"]["base"] == {"source": f"../{base.name}", "revision": None}
     assert refzoo.assert_matches(golden, tensors).method == "replay"
     assert refzoo.assert_matches(golden, tensors, model=adapter).method == "replay"
     with pytest.raises(RefzooError, match="is not the model of"):
@@ -74,7 +74,7 @@ def test_the_hash_covers_the_adapter(tiny, tmp_path):
 
 def test_the_base_is_asked_for_at_its_recorded_revision(tiny, tmp_path, monkeypatch):
     model = refzoo.load(write_adapter(tmp_path / "adapter", tiny("qwen3")), base=tiny("qwen3"))
-    model.base = BaseName("someone/base", "a" * 40)
+    model.origin = model.origin._replace(base=BaseName("someone/base", "a" * 40))
     golden = make_golden(model, None, tmp_path / "golden")
     asked = []
 

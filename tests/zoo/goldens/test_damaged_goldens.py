@@ -16,16 +16,19 @@ import refzoo
 from helpers import ROOT
 from ports import about
 from refzoo import RefzooError
-from refzoo.goldens.numpy_files import read_numpy
-from refzoo.goldens.stored_golden import read_golden
+from refzoo.goldens.record.arrays import read_numpy
+from refzoo.goldens.record.stored_golden import read_golden
 
 RELEASE = ROOT / "tests/release/280491e"
 TEXT_GOLDEN = RELEASE / "text.safetensors"
-FREE_FORM = ("request", "versions")  # Their content is not the format's to fix.
+FREE_FORM = ("request", "files")  # Their content is not the format's to fix.
+UNREAD = {"versions", "sha256", "query_row"}  # These are for people and ports.
 
 
 def fields(value, place=()):
     """Every place in a JSON document, with its value. A list's first item stands for the rest."""
+    if UNREAD & set(place):
+        return
     if place:
         yield place, value
     if isinstance(value, dict) and not set(place) & set(FREE_FORM):
@@ -79,8 +82,7 @@ def test_every_field_is_checked(task, tmp_path):
         ("text", ("inputs", "runners_up", 0), 512, "runners_up must be"),
         ("text", ("inputs", "steps"), 5, "a list of 6"),
         ("text", ("model", "source"), "a\0b", "source must be"),
-        ("text", ("task",), "speech", "dither is missing"),
-        ("speech", ("task",), "text", "input.samples"),
+        ("text", ("task",), "speech", "input.samples is missing"),
         ("decision", ("inputs", "questions", 0, "option_rows", 0), 9999, "option_rows must be"),
         ("decision", ("inputs", "request", "questions", "team", "type"), "other", "type must be"),
     ],

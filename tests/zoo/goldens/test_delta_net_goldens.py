@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import FIXTURES, REQUEST, close, needs_fixtures
 from ports import run_transformers
-from refzoo.goldens.ggml_products import ggml_product
+from refzoo.goldens.record.products import ggml_product
 from refzoo.tiny_models import tiny_model
 
 PROMPT = "It is what you have"
@@ -72,7 +72,7 @@ def test_a_products_input_is_rounded_along_the_files_columns(model, tmp_path):
     stored = next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == "blk.0.ssm_out.weight")
     rounded = gguf.dequantize(gguf.quantize(tiled, stored.tensor_type), stored.tensor_type)
     expected = rounded @ gguf.dequantize(stored.data, stored.tensor_type).T
-    close(ggml_product(loaded.stored)(f"{LINEAR}.out_proj", x.flatten(1), layer), torch.from_numpy(expected))
+    close(ggml_product(loaded.origin.stored)(f"{LINEAR}.out_proj", x.flatten(1), layer), torch.from_numpy(expected))
 
 
 def check_live(file, tmp_path, prompt):

@@ -9,7 +9,7 @@ import refzoo
 from helpers import noise
 from ports import about
 from refzoo import RefzooError
-from refzoo.goldens import golden_file
+from refzoo.goldens.record import golden_file
 from refzoo.loaders.memory import OVERRIDE_ADVICE
 
 REQUEST = {"state": "It is", "questions": {"so": {"type": "noul", "instructions": "Is it?"}}}

@@ -13,9 +13,9 @@ import refzoo
 from family_mistakes import CONFIG_PLANTS, EXPERT_PLANTS, LONG, ORIGINAL, SHORT, halves_swapped
 from helpers import FIXTURES, needs_fixtures
 from ports import about, run_transformers
-from refzoo.goldens.candidates import read_candidate
-from refzoo.goldens.measures import error_of
-from refzoo.goldens.stored_golden import read_golden
+from refzoo.goldens.opening import read_candidate
+from refzoo.goldens.record.measures import error_of
+from refzoo.goldens.record.stored_golden import read_golden
 from refzoo.ops import RopeConfig
 from refzoo.ops.rope import LongRope
 from refzoo.tiny_models import tiny_model
@@ -90,7 +90,6 @@ def test_the_routers_are_in_every_golden_and_single_experts_in_none(made, tmp_pa
     tensors = load_file(golden)
     assert (tensors[f"{MLP}.chosen"].dtype, tensors[f"{MLP}.experts"].shape) == (torch.int32, (15, 3, 32))
     assert not only(tensors, r"experts\.")
-    assert (about(golden)["format_version"], about(made("qwen2")[1])["format_version"]) == (2, 1)
     few = refzoo.golden(folder, tmp_path / "few", prompt=IDS[:3], steps=0, patterns="lm_head")
     assert {key.split(".")[-1] for key in load_file(few)} == {"gate", "chosen", "lm_head", "prompt_ids", "token_ids"}
     with pytest.raises(refzoo.RefzooError, match=r"up_proj' matches only single experts"):
@@ -205,7 +204,7 @@ def test_without_the_model_a_flip_ends_the_comparison_or_is_suspected(rounded, a
     assert "may be a routing flip" in hidden.notes[-1]
     unjudged = refzoo.compare(golden, only(tensors, "chosen$") | {"lm_head": 0 * tensors["lm_head"][-1]})
     assert not unjudged.passed
-    assert "lies behind a routing flip" in unjudged.likely_cause
+    assert "comes after a routing flip" in unjudged.likely_cause
 
 
 def test_a_flip_in_the_prompt_is_found_from_a_later_steps_logits(tmp_path):

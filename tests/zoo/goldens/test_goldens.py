@@ -45,7 +45,7 @@ def test_capture_and_patch(tiny):
     close(probs.tril().sum(-1), torch.ones(probs.shape[:-1]))
     assert torch.equal(model.logits(PROMPT), before)
     with (
-        pytest.raises(RefzooError, match=r"matches nothing.*model\.layers\.1\.mlp"),
+        pytest.raises(RefzooError, match="matches nothing"),
         refzoo.capture(model.module, "model.layer.1.mlp"),
     ):
         pass
@@ -65,7 +65,7 @@ def test_the_golden_file(golden, tiny, tmp_path):
     assert metadata["inputs"]["leads"][2] == pytest.approx(-float(tensors["step.1.lm_head"].topk(2).values.diff()))
     for name in ("prompt_ids", "token_ids"):
         assert tensors.pop(f"input.{name}").tolist() == metadata["inputs"][name]
-    assert (metadata["format_version"], sorted(metadata["order"])) == (1, sorted(tensors))
+    assert (metadata["format_version"], sorted(metadata["order"])) == (4, sorted(tensors))
     shares = [float(tensors[key].abs().max()) / 65504 for key in metadata["order"]]
     assert metadata["float16_shares"] == pytest.approx(shares, rel=0.05)
     assert refzoo.golden(model, tmp_path / "again", prompt=PROMPT, steps=2).read_bytes() == golden.read_bytes()

@@ -1,6 +1,7 @@
 """Goldens of embedders, rerankers and classifiers. The port is transformers' backbone under a head written here."""
 
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -13,7 +14,7 @@ import refzoo
 from helpers import FIXTURES, close, edit_gguf, needs_fixtures
 from pooled_mistakes import ENDS_IN_PAD, HEAD_PLANTS, POOLING_PLANTS
 from ports import about
-from refzoo.tiny_models import tiny_model
+from refzoo.tiny_models import random_model, tiny_config, tiny_model
 
 TEXT = "It is what you have"
 TASK = "Given a web search query, retrieve relevant passages that answer the query"
@@ -89,10 +90,10 @@ def test_a_golden_ends_in_what_the_wrapper_gives(made):
     golden, model = made("embedder")
     close(load_file(golden)["shortened"], model.embed(TEXT, "query", dimensions=16))
     golden, model = made("reranker")
-    close(load_file(golden)["probability"], model.rerank("What?", [TEXT], "Find it"))
+    close(load_file(golden)["probability"], model.rerank("What?", [TEXT], "Find it").float())
     assert about(golden)["inputs"]["prompt"] == ROW
     golden, model = made("classifier")
-    close(load_file(golden)["probabilities"], model.classify(TEXT))
+    close(load_file(golden)["probabilities"], model.classify(TEXT).float())
 
 
 OTHER_TEXTS = [
@@ -198,14 +199,8 @@ def test_inputs_of_another_task_are_refused(tiny, cli, tmp_path):
 
 
 def test_text_goldens_of_a_heads_folder(tiny, tmp_path):
-    reranker = refzoo.load(tiny("reranker"))
-    with pytest.warns(UserWarning, match="used here as a language model"):
-        golden = refzoo.golden(reranker, tmp_path / "reranker", prompt=TEXT, steps=1)
-    assert about(golden)["task"] == "text"
-    assert about(golden)["model"]["sha256"]
-    for model in (None, reranker):
-        report = refzoo.compare(golden, golden, model)
-        assert (report.passed, report.method) == (True, "replay")
+    with pytest.raises(refzoo.RefzooError, match="takes --query"):
+        refzoo.golden(tiny("reranker"), tmp_path / "reranker", prompt=TEXT)
     golden = refzoo.golden(tiny("embedder"), tmp_path / "embedder", prompt=TEXT, steps=1, task="text")
     assert refzoo.compare(golden, golden).method == "replay"
 
@@ -260,3 +255,11 @@ def test_llama_cpp_on_faulty_files(tiny, tmp_path):
         faulty({"qwen3.pooling_type": None})
     plain = refzoo.load(tiny("reranker"), task="text").save(tmp_path / "plain.gguf")
     assert "a missing head: the softmax" in live(plain, "reranker", tmp_path, task="rerank").likely_cause
+
+
+def test_a_normalised_golden_of_an_embedder_that_does_not_normalise_must_be_made_again(tmp_path):
+    config = tiny_config("embedder")
+    golden = refzoo.golden(random_model(config, 0), tmp_path / "golden", prompt=TEXT, patterns=["pool", "unit"])
+    assert refzoo.compare(golden, golden).passed
+    with pytest.raises(refzoo.RefzooError, match=r"unit differs.*make the golden again"):
+        refzoo.compare(golden, golden, random_model(replace(config, normalises=False), 0))

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import refzoo
 from helpers import close
-from refzoo.goldens import diagnosis
-from refzoo.goldens.mistakes import attention
+from refzoo.goldens.diagnose import diagnosis
+from refzoo.goldens.diagnose.mistakes import attention
 from refzoo.models import Qwen3
 from refzoo.ops import Attention
 from refzoo.ops.placement import QUERIES_AT_ONCE

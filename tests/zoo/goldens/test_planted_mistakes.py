@@ -21,7 +21,7 @@ import refzoo
 from helpers import REQUEST, noise
 from numpy_causes import NAMED
 from ports import run_transformers
-from refzoo.goldens.mistakes import MISTAKES
+from refzoo.goldens.diagnose.mistakes import MISTAKES
 from refzoo.ops import RopeConfig
 from refzoo.ops.blocks import FORMATS
 from refzoo.tiny_models import tiny_model
@@ -132,7 +132,7 @@ TEXT_PLANTS = [
     ("a RoPE frequency scale of 0.3", OUT, angles(scale=0.3)),
     ("RoPE positions off by +1", STEP, angles(move=lambda positions: positions + 1, in_steps=True)),
     ("RoPE positions that stay at 0", STEP, angles(move=torch.zeros_like, in_steps=True)),
-    ("RoPE turning the wrong way", OUT, angles(move=torch.neg)),
+    ("RoPE rotating the wrong way", OUT, angles(move=torch.neg)),
     ("RoPE on only half of each head", OUT, during("apply_rotary_pos_emb", half_width)),
     ("a skipped Q/K norm", "{}.self_attn.k_norm", setting("self_attn", k_norm=nn.Identity())),
     ("a norm epsilon of 1e-05", NORM, setting("post_attention_layernorm", variance_epsilon=1e-5)),

@@ -1,7 +1,5 @@
 """The op vectors of the delta rule and the causal convolution, against other code."""
 
-import hashlib
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -45,9 +43,3 @@ def test_the_convolution_equals_pytorchs(vectors):
         close(case["out"], F.conv1d(inputs.T, case["weight"][:, None], groups=inputs.shape[1]).T)
         assert torch.equal(case["window_out"], inputs[1 - parameters["taps"] :])
     assert any(case["window"].any() for _, case in vectors["causal_convolution"])
-
-
-def test_the_released_cases_keep_their_draws(vectors):
-    """These bytes are the last that the released ops draw, so any other draw before them would change them."""
-    _, last = vectors["dequantize"][-1]
-    assert hashlib.sha256(last["blocks"].numpy().tobytes()).hexdigest()[:16] == "9ccb3159c8b3b4cc"

@@ -214,8 +214,9 @@ def test_a_token_may_win_a_near_tie(tmp_path, patterns):
 def test_a_ports_own_ids_are_compared(golden, right):
     block = only(right, r"^model.layers.0$")
     tokens = about(golden)["inputs"]["token_ids"]
-    for ids in (IDS, IDS + tokens[:2], [*IDS, 0, 0, 0]):
+    for ids in (IDS, IDS + tokens[:2]):
         assert refzoo.assert_matches(golden, block | {"prompt_ids": ids, "token_ids": tokens}).not_in_golden == []
+    refzoo.assert_matches(golden, block | {"prompt_ids": [*IDS, 0, 0], "attention_mask": [1] * 7 + [0, 0]})
     report = refzoo.compare(golden, block | {"prompt_ids": [*IDS[:4], 5, *IDS[5:]]})
     assert (report.first_failure, "position 4 is token 5" in report.likely_cause) == ("prompt_ids", True)
     assert not refzoo.compare(golden, block | {"prompt_ids": [1, *IDS]}).passed
@@ -236,11 +237,13 @@ def joined(right, path):
 
 
 FORMS = {
-    "right padding": lambda t, path: {path: F.pad(t[path], (0, 0, 0, 9), value=7)[None]},
-    "left padding": lambda t, path: {path: F.pad(t[path], (0, 0, 2, 0), value=torch.nan)},
-    "a mask": lambda t, path: {path: F.pad(t[path], (0, 0, 0, 2)), "attention_mask": [1] * 7 + [0, 0]},
+    "right padding": lambda t, path: {path: F.pad(t[path], (0, 0, 0, 2))[None], "attention_mask": [1] * 7 + [0, 0]},
+    "left padding": lambda t, path: {path: F.pad(t[path], (0, 0, 1, 0), value=7), "attention_mask": [0] + [1] * 7},
     "prompt and steps": lambda t, path: {path: joined(t, path)},
-    "in a larger buffer": lambda t, path: {path: F.pad(joined(t, path), (0, 0, 0, 7)).flatten()},
+    "in a larger buffer": lambda t, path: {
+        path: F.pad(joined(t, path), (0, 0, 0, 7)).flatten(),
+        "attention_mask": [1] * 9 + [0] * 7,
+    },
     "last rows": lambda t, path: {path: joined(t, path)[-3:]},
 }
 
@@ -248,7 +251,7 @@ FORMS = {
 @pytest.mark.parametrize("path", ["model.layers.1", "lm_head"])
 @pytest.mark.parametrize("form", FORMS)
 def test_padding_and_joined_steps(golden, right, form, path):
-    count = 1 if "padding" in form or "mask" in form else 3
+    count = 1 if "padding" in form else 3
     assert len(refzoo.assert_matches(golden, FORMS[form](right, path)).tensors) == count
     key = PASSES[count - 1] + path
     right[key][-1] = right[key][-1].flip(0)
@@ -324,12 +327,12 @@ def test_transformers_own_outputs(root, golden, alone):
 
 
 def test_a_golden_from_ids_on_the_command_line(root, golden, tmp_path, cli):
-    run = cli("golden", root / "model", "--prompt-ids", str(IDS), "--steps", STEPS, "-o", tmp_path / "golden")
-    assert (tmp_path / "golden").read_bytes() == golden.read_bytes()
+    run = cli("golden", root / "model", "--prompt-ids", str(IDS), "--steps", STEPS, "-o", root / "from-ids")
+    assert (root / "from-ids").read_bytes() == golden.read_bytes()
     assert "nearest to overflowing float16" in run.out
     assert cli("golden", root / "model", "--ids", "1 2", "--step-ids", "9,8", "-o", tmp_path / "golden").status == 0
     fed = about(tmp_path / "golden")
-    assert (fed["format_version"], fed["inputs"]["token_ids"][:2]) == (3, [9, 8])
+    assert (fed["format_version"], fed["inputs"]["token_ids"][:2]) == (4, [9, 8])
     for ids in ("1,x", "-1", "512", ""):
         assert cli("golden", root / "model", f"--ids={ids}", "-o", tmp_path / "other").status == 2
 
@@ -366,7 +369,8 @@ def test_a_token_that_is_not_the_replys_own_best_fails(golden, right):
     assert "sampled or misread" in refzoo.compare(golden, [worst | {"top_logprobs": [best]}]).likely_cause
 
 
-def test_rows_that_were_taken_for_padding_are_in_the_first_line(golden, right):
-    longer = {"lm_head": F.pad(right["lm_head"], (0, 0, 0, 3), value=1)}
-    assert "further rows taken for padding" in first_line(refzoo.compare(golden, longer))
-    assert not refzoo.compare(golden, longer | {"attention_mask": [1] * 10}, explain=False).passed
+@pytest.mark.parametrize("spare", [1, 3])
+def test_rows_that_no_mask_explains_are_refused(golden, right, spare):
+    longer = {"lm_head": F.pad(right["lm_head"], (0, 0, 0, spare), value=1)}
+    with pytest.raises(refzoo.RefzooError, match="rows for 7 tokens; mark the padding in attention_mask"):
+        refzoo.compare(golden, longer)

@@ -1,4 +1,4 @@
-"""Whatever sound a file or an array holds is used, or named in a warning."""
+"""Whatever sound a file or an array holds is used, or the clip is refused."""
 
 import json
 import struct
@@ -23,6 +23,8 @@ FORMATS = {
     "aiff": "pcm_s16be",
     "caf": "pcm_s16le",
     "avi": "pcm_s16le",
+    "wav": "pcm_s16le",
+    "mkv": "flac",
 }
 
 
@@ -38,11 +40,12 @@ def write_wav(path, channels, rate=16_000):
     return path
 
 
-def encode(path, samples, tracks=1):
+def encode(path, *tracks, default=0):
     options = {"movflags": "faststart"} if path.suffix == ".m4a" else {}
     with av.open(str(path), "w", options=options) as container:
-        streams = [container.add_stream(FORMATS[path.suffix[1:]], rate=16_000, layout="mono") for _ in range(tracks)]
-        for stream in streams:
+        streams = [container.add_stream(FORMATS[path.suffix[1:]], rate=16_000, layout="mono") for _ in tracks]
+        streams[default].disposition = av.stream.Disposition.default.value
+        for stream, samples in zip(streams, tracks, strict=True):
             frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
             frame.sample_rate = 16_000
             frame.pts = 0
@@ -56,56 +59,37 @@ def with_data_length(length):
     return data[:place] + struct.pack("<I", length) + data[place + 4 :]
 
 
-@pytest.mark.parametrize("gain", [1, 0.9, 0.6])
+@pytest.mark.parametrize("gain", [1, 0.9])
 def test_an_inverted_channel_does_not_cancel_the_sound(speech, tmp_path, gain):
     channels = [speech, -gain * speech]
-    for clip in (np.stack(channels), write_wav(tmp_path / "a.wav", channels)):
-        with pytest.warns(UserWarning, match="channels cancel"):
-            assert np.array_equal(read_audio(clip), speech)
+    for clip in (np.stack(channels), write_wav(tmp_path / "a.wav", channels), np.stack([0 * speech, *channels], 1)):
+        assert np.array_equal(read_audio(clip), speech)
 
 
-@pytest.mark.parametrize(("start", "end"), [(10_123, 14_567), (150_000, 333_333), (500_001, 528_000)])
-def test_a_channel_inverted_for_a_while(speech, start, end):
-    left = np.tile(speech, 3)
-    right = left.copy()
-    right[start:end] *= -1
-    with pytest.warns(UserWarning, match="channels cancel"):
-        assert np.array_equal(read_audio(np.stack([left, right])), left)
-
-
-def test_a_pair_that_cancels_among_other_channels(speech):
-    other = speech[::-1]
-    with pytest.warns(UserWarning, match="3 channels"), pytest.warns(UserWarning, match="channels cancel"):
-        mixed = read_audio(np.stack([other, speech, -speech]))
-    loud = slice(8_000, 32_000)
-    assert np.array_equal(mixed[loud], (other + speech)[loud] / 2)
+def test_rows_that_could_be_clips_are_refused(speech):
+    with pytest.raises(RefzooError, match="several clips, or the channels of one"):
+        read_audio(np.stack([speech] * 3))
 
 
 def test_ordinary_stereo_is_averaged(speech):
     apart = [np.roll(speech, delay) for delay in (4, 12, 16, 64)]
-    for right in (speech, 0 * speech, speech[::-1], *apart):
+    inverted_for_a_while = np.concatenate([-speech[:50_000], speech[50_000:]])
+    for right in (speech, 0 * speech, speech[::-1], -0.5 * speech, inverted_for_a_while, *apart):
         assert np.array_equal(read_audio(np.stack([speech, right])), (speech + right) / 2)
 
 
-def test_further_tracks_are_named(speech, tmp_path):
-    with pytest.warns(UserWarning, match="2 audio tracks"):
-        read_audio(encode(tmp_path / "a.m4a", speech[:8000], tracks=2))
-
-
-def test_a_wav_cut_short(tmp_path):
-    (tmp_path / "a.wav").write_bytes(JFK.read_bytes()[:100_000])
-    with pytest.warns(UserWarning, match=r"a\.wav: the audio ends at 3\.1 s of 11\.0 s"):
-        read_audio(tmp_path / "a.wav")
+def test_the_default_track_is_read(speech, tmp_path):
+    path = encode(tmp_path / "a.mkv", 0 * speech[:8000], speech[:8000], default=1)
+    assert np.array_equal(read_audio(path), speech[:8000])
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_other_files_cut_short(speech, tmp_path, suffix):
+def test_a_file_cut_short_is_refused(speech, tmp_path, suffix):
     path = encode(tmp_path / f"a.{suffix}", speech[:96_000])
     read_audio(path)
     path.write_bytes(path.read_bytes()[: int(0.9 * path.stat().st_size)])
-    with pytest.warns(UserWarning) as caught:  # noqa: PT030
+    with pytest.raises(RefzooError, match=rf"a\.{suffix}: .*cut short"):
         read_audio(path)
-    assert any("cut short" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("suffix", ["flac", "opus", "webm", "m4a"])
@@ -114,7 +98,7 @@ def test_damage_in_the_middle(speech, tmp_path, suffix):
     data = path.read_bytes()
     middle = len(data) // 2
     path.write_bytes(data[:middle] + np.random.default_rng(0).bytes(5000) + data[middle + 5000 :])
-    with pytest.warns(UserWarning, match="damaged at|cut short"):
+    with pytest.raises(RefzooError, match=r"damaged|cut short"):
         read_audio(path)
 
 
@@ -124,11 +108,11 @@ def test_a_streamed_wav_is_whole(speech, tmp_path, length):
     assert np.array_equal(read_audio(tmp_path / "a.wav"), speech)
 
 
-@pytest.mark.parametrize("length", [2, 32_000, 340_000])
+@pytest.mark.parametrize("length", [2, 32_000])
 def test_a_wav_header_hides_no_samples(speech, tmp_path, length):
     (tmp_path / "a.wav").write_bytes(with_data_length(length))
-    with pytest.warns(UserWarning, match=r"the file holds 11\.0 s"):
-        assert np.array_equal(read_audio(tmp_path / "a.wav"), speech)
+    with pytest.raises(RefzooError, match="more bytes follow"):
+        read_audio(tmp_path / "a.wav")
 
 
 def test_tags_after_a_wav_are_not_sound(speech, tmp_path):
@@ -141,7 +125,7 @@ def test_tags_after_a_wav_are_not_sound(speech, tmp_path):
 def test_files_joined_end_to_end(speech, tmp_path):
     for path in (write_wav(tmp_path / "a.wav", [speech]), encode(tmp_path / "a.aiff", speech)):
         path.write_bytes(path.read_bytes() * 2)
-        with pytest.warns(UserWarning, match="only one is used|are not used"):
+        with pytest.raises(RefzooError, match="more bytes follow"):
             read_audio(path)
 
 
@@ -176,6 +160,7 @@ def test_a_silent_chunk_is_flagged(tiny, cli, tmp_path):
     with pytest.warns(UserWarning, match="chunk at 00:00:00.000 is silent"):
         silent, heard = model.transcribe([np.zeros(4000), noise(4000)], max_new_tokens=2)
     assert (silent.chunks[0].silent, heard.chunks[0].silent) == (True, False)
+    assert (silent.text, silent.srt(), len(silent.token_ids)) == ("", "", 2)
     assert "is silent" in silent._repr_html_()
     path = write_wav(tmp_path / "a.wav", [np.zeros(4000)])
     run = cli("transcribe", tiny("cohere_asr"), path, "--max-new-tokens", 2, "--json")

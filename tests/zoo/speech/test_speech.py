@@ -171,14 +171,16 @@ def test_a_gap_in_the_timestamps_stays_a_gap(tmp_path):
     assert read_audio(tmp_path / "gap.mkv")[::16_000].tolist() == [0.25, 0, 0, 0, 0, 0.25]
 
 
-def test_damaged_and_cut_files_are_read_with_a_warning(tmp_path):
+def test_damaged_and_cut_files_are_refused(tmp_path):
     data = write_audio(tmp_path / "a.mp3", read_audio(JFK)).read_bytes()
     (tmp_path / "a.mp3").write_bytes(data[:9000] + bytes(300) + data[9300:])
-    with pytest.warns(UserWarning, match="damaged at"):
-        assert len(read_audio(tmp_path / "a.mp3")) == pytest.approx(176_000, abs=3200)
-    (tmp_path / "a.mp3").write_bytes(data[: len(data) // 2])
-    with pytest.warns(UserWarning, match="cut short"):
+    with pytest.raises(RefzooError, match=r"damaged.* at 2\.9 s"):
         read_audio(tmp_path / "a.mp3")
+    (tmp_path / "a.mp3").write_bytes(data[: len(data) // 2])
+    with pytest.raises(RefzooError, match="cut short"):
+        read_audio(tmp_path / "a.mp3")
+    (tmp_path / "a.mp3").write_bytes(data + b"TAG" + bytes(125))
+    assert len(read_audio(tmp_path / "a.mp3")) == 176_000
 
 
 def test_the_output_takes_its_format_from_its_name_and_spares_recordings(cli, tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def test_batched_cached_and_in_pieces_equals_one_uncached_pass(model, rows, piec
         close(torch.stack(logits)[:, index], model.logits([*row, 5, 6])[-3:])
 
 
-@given(rows=prompts, seed=st.none() | st.integers(0, 9))
+@given(rows=prompts.filter(lambda rows: len(set(map(tuple, rows))) == len(rows)), seed=st.none() | st.integers(0, 9))
 def test_a_batch_gives_what_its_prompts_give_alone(model, rows, seed):
     options = {} if seed is None else {"temperature": 0.8, "top_p": 0.9, "seed": seed}
     assert model.generate(rows, 6, batch_size=3, **options) == [model.generate(row, 6, **options) for row in rows]
@@ -128,11 +129,9 @@ def test_a_system_prompt(model):
     assert "{{ 1 + 1 }}" in model.tokenizer.decode(result.prompt_ids)
 
 
-def test_greedy_thinking_warns(tiny):
+def test_thinking_can_be_turned_off(tiny):
     model = refzoo.load(tiny("qwen3"))
     model.tokenizer.chat_template += "{% if enable_thinking is false %}<think></think>{% endif %}"
-    with pytest.warns(UserWarning, match="Qwen advises"):
-        model.chat("Hi", 1)
     assert model.tokenizer.decode(model.chat("Hi", 1, enable_thinking=False).prompt_ids).endswith("</think>")
 
 
@@ -182,3 +181,33 @@ def test_a_final_message_can_be_continued(model):
 
 def test_tokens_that_share_a_character_show_it(model):
     assert model.tokenizer.pieces(model.tokenizer.encode("é the")) == ["é 1/2", "é 2/2", " the"]
+
+
+def test_a_part_of_a_character_shows_its_bytes(model):
+    parts = model.tokenizer.encode("🦀")
+    with refzoo.patch(model.module, {"lm_head": torch.eye(512, device=model.device)[parts].sum(0)}):
+        (best,) = model.generate("Crab", 1, top_logprobs=4).top_logprobs
+    assert {chance["token"] for chance in best} == {r"\xf0", r"\x9f", r"\xa6", r"\x80"}
+    assert model.score("Crab", parts[:2]).tokens == [r"\xf0", r"\x9f"]
+
+
+@pytest.mark.parametrize("option", ["temprature", "max_tokens", "enable_thinking"])
+def test_a_chat_refuses_an_option_that_nothing_reads(model, cli, tiny, option):
+    for call in (model.chat, model.chat_ids, partial(model.stream, chat=True)):
+        with pytest.raises(RefzooError, match=f"unknown option {option}"):
+            call("Hi", **{option: 1})
+    run = cli("generate", tiny("qwen3"), "Hi", "--option", f"{option}=1")
+    assert (run.status, run.out) == (2, "")
+
+
+def test_seeded_draws_differ_by_prompt_repeat_and_seed(model):
+    def draws(prompts, seed, **options):
+        return model.generate(prompts, 3, temperature=1e9, seed=seed, **options)
+
+    found = draws([[7], [8], [7], [9, 9]], 0, batch_size=2) + draws([[7], [8], [7], [9, 9]], 1)
+    assert len({tuple(one.token_ids) for one in found}) == 8
+    assert draws([7], 0, samples=2) == [found[0], found[2]]
+    assert draws([9, 9], 0) == found[3]
+    padded = pad_right([[9, 9], [7], [7]], device=model.device)
+    rows = generate_tokens(CachedStep(model.module, [2, 1, 1]), padded, 3, sampling=Sampling(1e9, seed=0))
+    assert [row.token_ids for row in rows] == [found[index].token_ids for index in (3, 0, 2)]

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from tokenizers import AddedToken, processors
+from tokenizers import processors
 
 import refzoo
 from helpers import REQUEST
 from refzoo import RefzooError
-from refzoo.loaders.tokenizers import token_counts
 from refzoo.text.text_stream import TextStream
 from refzoo.tiny_models import tiny_model
 
@@ -124,13 +123,10 @@ def test_a_huge_state_or_option_is_refused_after_a_part_of_it():
     assert model.tokenizer.backend.characters < len(HUGE) / 3
 
 
-@pytest.mark.parametrize(
-    "text", [" description" * 900, "<|endoftext|>" * 900, f"a<eats>{' ' * 9000}b{' ' * 9000}<eats>"]
-)
+@pytest.mark.parametrize("text", [" description" * 900, "<|endoftext|>" * 900])
 def test_a_long_text_that_just_fits_is_not_refused(monkeypatch, text):
-    monkeypatch.setattr(token_counts, "SLICE_CHARACTERS", 1000)
+    monkeypatch.setattr("refzoo.loaders.tokenizers.tokenizer.SLICE_CHARACTERS", 1000)
     tokenizer = tiny_model("llama").tokenizer
-    tokenizer.backend.add_tokens([AddedToken("<eats>", lstrip=True, rstrip=True)])
     assert not tokenizer.overflows(text, len(tokenizer.encode(text)))
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import refzoo
 from helpers import close, nmse, outputs
 from refzoo import RefzooError
-from refzoo.goldens.llama_live import LlamaCpp
+from refzoo.goldens.runtimes.llama_live import LlamaCpp
 from refzoo.loaders.families import FAMILIES
 from training_data import CHATS, DECISIONS, speech_rows, write_lines
 
@@ -90,14 +90,12 @@ def test_an_adapter_replaces_an_adapter_and_never_a_model(tiny, tmp_path, quant)
     for seed in (1, 2):
         model = adapted(base, tmp_path / f"lora{base.suffix}", seed=seed, packed=bool(quant))
         assert f'"seed": {seed}' in model.metadata["training"]
-    with pytest.raises(RefzooError, match="an adapter itself"):
-        adapted(model, tmp_path / "second")
 
 
-def test_a_gguf_has_no_place_for_a_head_and_an_edited_base_is_named(tiny, tmp_path):
+def test_a_gguf_has_no_place_for_a_head_and_an_edited_base_is_refused(tiny, tmp_path):
     with pytest.raises(RefzooError, match="no place for a head"):
         adapted(tiny("decision2"), tmp_path / "lora.gguf", DECISIONS)
     model = refzoo.load(tiny("qwen3"))
     model.module.model.norm.weight.data *= 3
-    with pytest.warns(UserWarning, match="changed after it was loaded"):
+    with pytest.raises(RefzooError, match="the model was changed since"):
         refzoo.finetune(model, CHATS, tmp_path / "lora", **SETTINGS)

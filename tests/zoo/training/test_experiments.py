@@ -13,10 +13,10 @@ import torch
 import refzoo
 from helpers import outputs
 from refzoo import RefzooError
+from refzoo.evaluation.error_rates import edits_of, error_rates
+from refzoo.evaluation.metrics import details, ratio_interval, share_interval
+from refzoo.tasks.choice_task import Judged
 from refzoo.tiny_models import tiny_model
-from refzoo.training.error_rates import edits_of, error_rates
-from refzoo.training.intervals import ratio_interval, share_interval
-from refzoo.training.metrics import Judged, details
 from training_data import ANGRY, CHATS, DECISIONS, TEAM, speech_rows, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore:the score bias")
@@ -80,7 +80,7 @@ def test_shuffling_moves_a_label_with_its_option_and_leaves_levels_alone():
         keys = tuple(shuffled.labelled.question.options)
         assert dict(zip(keys, shuffled.labelled.target, strict=True)) == {"billing": 0.1, "returns": 0, "tech": 0.9}
         asked = TEAM | {"criteria": dict.fromkeys(keys)}
-        assert shuffled.row == task.model.rows(DECISIONS[2]["state"], {"q": asked})["q"]
+        assert shuffled.tokens == task.model.rows(DECISIONS[2]["state"], {"q": asked})["q"]
         orders.add(keys)
     assert (len(orders), task.shuffled(score, shuffler)) == (6, score)
 
@@ -106,12 +106,14 @@ def test_a_step_limit_a_callback_a_tracker_and_the_record(tiny, tmp_path, cli):
     )
     result = json.loads(run.out)
     events = EventAccumulator(str(tmp_path / "runs/out.gguf")).Reload().Scalars("eval_loss")
-    assert [event.step for event in events] == [line["step"] for line in result["validation"]] == [2, 4, 5]
+    assert [event.step for event in events] == [line["step"] for line in result["validation"]] == [0, 2, 4, 5]
     assert {name.split(".")[-2] for name in changed(refzoo.load(tiny("qwen3")), output)} == {"q_proj", "up_proj"}
     record = json.loads(refzoo.load(output).metadata["training"])
-    assert record == {"base": str(tiny("qwen3")), "seed": 7, "recipe": result["recipe"]}
+    base = output.parent / record.pop("base")
+    assert base.resolve() == tiny("qwen3")
+    assert record == {"seed": 7, "recipe": result["recipe"]}
 
-    again = refzoo.finetune(record["base"], data, tmp_path / "again.gguf", eval_data=held_out, **record["recipe"])
+    again = refzoo.finetune(base, data, tmp_path / "again.gguf", eval_data=held_out, **record["recipe"])
     assert again.validation == result["validation"]
     stopped = refzoo.finetune(tiny("qwen3"), data, output, eval_data=held_out, eval_every=9, callback=lambda line: True)
     assert (stopped.steps, stopped.best_step, stopped.stopped_early) == (1, 1, True)
@@ -178,16 +180,9 @@ def test_an_untrained_end_token_is_named(small, tmp_path, like):
 
 @pytest.mark.filterwarnings("error")
 def test_a_trained_end_token_is_not_named(smol):
-    from refzoo.training.end_tokens import warn_of_unlearnt_ends, warn_of_untrained_ends
-
     task = refzoo.training_task(smol)
     examples = task.read([{"instruction": "Capital of France?", "output": "The capital of France is Paris."}])
-    warn_of_untrained_ends(smol, examples)
-    shares = task.probabilities(examples[0])
-    warn_of_unlearnt_ends(smol, examples, [shares])
-    shares[:, smol.tokenizer.end_ids] = 0
-    with pytest.raises(UserWarning, match="may never stop"):
-        warn_of_unlearnt_ends(smol, examples, [shares])
+    task.check_before_lora(examples)
 
 
 @pytest.mark.parametrize(
@@ -199,22 +194,23 @@ def test_a_trained_end_token_is_not_named(smol):
     ],
 )
 def test_spaces_do_not_count_in_a_script_that_has_none(reference, heard):
-    right, wrong = (error_rates([edits_of(reference, text)]) for text in (heard, heard[1:]))
+    right, wrong = (error_rates([edits_of(reference, text, "ja")]) for text in (heard, heard[1:]))
     assert (right["cer"], right["wer"], wrong["cer"]) == (0, 0, 1 / len(heard.replace(" ", "")))
-    assert error_rates([edits_of("좋은 아침", "좋은아침")])["cer"] == 1 / 5
+    assert error_rates([edits_of("좋은 아침", "좋은아침", "ko")])["cer"] == 1 / 5
 
 
 def test_the_details_by_hand():
     pairs = ["aa", "aa", "ab", "bb", "cb"]
     eye = torch.eye(3, dtype=torch.float64)
-    found = details([Judged(list("abc"), eye["abc".index(x)], eye["abc".index(y)].log_softmax(0)) for x, y in pairs])
+    judged = [Judged(list("abc"), eye["abc".index(x)].tolist(), eye["abc".index(y)].log_softmax(0)) for x, y in pairs]
+    found = details(judged)
     assert found["confusion"] == {
         "a": {"a": 2, "b": 1, "c": 0},
         "b": {"a": 0, "b": 1, "c": 0},
         "c": {"a": 0, "b": 1, "c": 0},
     }
     assert found["per_class"]["b"] == {"precision": 1 / 3, "recall": 1, "f1": 0.5, "support": 1}
-    assert [row["label"] + row["answer"] for row in found["predictions"]] == pairs
+    assert [row.label + row.answer for row in judged] == pairs
     assert share_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)  # Newcombe's example, of 1998
     values = torch.randn(400, generator=torch.Generator().manual_seed(0))
     mean = float(values.mean())
@@ -235,7 +231,7 @@ def test_hypotheses_are_in_the_rows_order(tmp_path):
     assert figures.intervals["wer"][0] <= figures.wer <= figures.intervals["wer"][1]
 
 
-@pytest.mark.filterwarnings("ignore:.*ends at its bound")
+@pytest.mark.filterwarnings("ignore:.*may do harm")
 def test_calibration_reports_its_losses_and_too_few_rows(tiny, tmp_path):
     rows = [{"text": text, "label": {"true": 0.5, "false": 0.5}} for text in "ab"] + [{"text": "c", "label": True}]
     with pytest.warns(UserWarning, match="too few"):
@@ -296,7 +292,7 @@ def test_two_processes_share_the_rows_and_speak_once(tiny, tmp_path):
     )
     (result,) = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
     assert result["best_eval_loss"] == pytest.approx(refzoo.evaluate(tmp_path / "out", held_out).loss, rel=1e-5)
-    assert launched("evaluate", tiny("qwen3"), tmp_path / "none.jsonl").stderr.count("none.jsonl: No such file") == 1
+    assert launched("evaluate", tiny("qwen3"), tmp_path / "none.jsonl").stderr.count("none.jsonl: no such file") == 1
 
 
 @pytest.mark.filterwarnings("ignore:no other runtime")

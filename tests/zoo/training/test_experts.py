@@ -14,9 +14,10 @@ from transformers import AutoModelForCausalLM
 import refzoo
 from helpers import FIXTURES, cases, close, needs_fixtures, nmse, outputs
 from refzoo import RefzooError
+from refzoo.tasks.registry import working_copy
 from refzoo.tiny_models import tiny_model
 from refzoo.training import loop
-from refzoo.training.methods import make_trainable, working_copy
+from refzoo.training.methods import make_trainable
 from refzoo.training.recipe import Recipe
 from training_data import DECISIONS, write_lines
 
@@ -189,20 +190,12 @@ def test_attaching_lora_unpacks_no_expert(tiny, monkeypatch):
     model = working_copy(refzoo.load(tiny("qwen3_moe", "q8_0"), packed=True))
     expert = model.module.model.layers[0].mlp.experts[0]
     monkeypatch.setattr(type(expert.up_proj.matrix), "pieces", lambda matrix: pytest.fail("a matrix is unpacked"))
-    weights = make_trainable(refzoo.training_task(model), Recipe(), frozen=())
+    weights = make_trainable(refzoo.training_task(model), Recipe(), frozen=()).weights
     assert "model.layers.0.mlp.experts.0.up_proj.lora_A.default.weight" in weights
-
-
-@pytest.mark.filterwarnings("ignore:.*not these edits")
-def test_lora_names_a_packed_expert_that_it_passes_over(tiny, tmp_path):
-    model = refzoo.load(tiny("qwen3_moe", "q8_0"), packed=True)
-    model.module.get_submodule("model.layers.0.mlp.experts.1.up_proj").extra_repr = lambda: "mine"
-    with pytest.warns(UserWarning, match=r"LoRA reaches only .*experts\.1\.up_proj"):
-        refzoo.finetune(model, ROWS[:1], tmp_path / "out.gguf", epochs=1)
 
 
 def test_training_only_a_head_has_no_balance_loss(tmp_path):
     result = refzoo.finetune(
-        sparse(num_experts=4), LABELLED, tmp_path / "out", "head", "classify", epochs=1, accumulation=2
+        sparse(num_experts=4), LABELLED, tmp_path / "out", "head", "classification", epochs=1, accumulation=2
     )
     assert "balance_loss" not in log_of(result)[0]

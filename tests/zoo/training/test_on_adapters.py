@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import refzoo
 from helpers import JFK, REQUEST, edit_json, nmse, outputs
+from refzoo.tasks.registry import with_decision_head
 from refzoo.training import loop
-from refzoo.training.new_heads import with_decision_head
 from training_data import CHATS, DECISIONS, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore:the score bias", "ignore:upstream llama.cpp")
@@ -109,10 +109,10 @@ def test_a_run_resumes_only_on_its_own_base(adapter, tiny, tmp_path, monkeypatch
 def test_a_new_head_keeps_where_the_backbone_came_from(adapter, tiny):
     language = refzoo.load(adapter, base=tiny("qwen3_5"))
     decider = with_decision_head(language)
-    assert decider.adapter is language.adapter
+    assert decider.origin.adapter is language.origin.adapter
     assert decider.base.source == str(tiny("qwen3_5"))
     backbone = [name for name in decider.module.state_dict() if not name.startswith("head.")]
-    assert decider.stored == {name: language.stored[name] for name in backbone}
+    assert decider.origin.stored == {name: language.origin.stored[name] for name in backbone}
 
 
 def test_each_command_passes_its_base_on(adapter, package, tiny, tmp_path, cli):

@@ -17,7 +17,7 @@ import refzoo
 from helpers import DEVICES, close, nmse, outputs
 from oracles import transcribe_cpp
 from refzoo import RefzooError
-from refzoo.goldens.llama_live import LlamaCpp
+from refzoo.goldens.runtimes.llama_live import LlamaCpp
 from refzoo.training import loop
 from training_data import CHATS, DECISIONS, speech_rows, write_lines
 
@@ -114,7 +114,11 @@ def test_decisions_are_memorised_and_the_export_is_the_trained_model(tiny, tmp_p
     }
     assert torch.equal(outputs(base), before)
     assert not refzoo.load_config(result.output).score_bias
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.gguf", "out.gguf.log.jsonl"]
+    assert sorted(path.name.split("-")[0] for path in tmp_path.iterdir()) == [
+        "out.gguf",
+        "out.gguf.log.jsonl",
+        "out.gguf.rows",
+    ]
 
 
 def test_speech_is_memorised_and_transcribe_cpp_agrees(tiny, tmp_path):
@@ -124,8 +128,8 @@ def test_speech_is_memorised_and_transcribe_cpp_agrees(tiny, tmp_path):
     assert refzoo.evaluate(output, data).exact_wer == 0
     old, new = refzoo.load_state_dict(tiny("cohere_asr", "q8_0")), refzoo.load_state_dict(output)
     assert all(torch.equal(old[name], new[name]) == (".conv.norm." in name or "pos_emb" in name) for name in old)
-    rows[0]["text"] = "ONE, too three!"
-    assert refzoo.evaluate(output, write_lines(data, rows)).wer == 1 / 7
+    rows[1]["text"] = "WHAT, is it far!"
+    assert refzoo.evaluate(output, write_lines(data, rows)).wer == 1 / 5  # Whisper reads "One two three" as 123.
 
 
 def test_a_new_head_on_llama_stays_loadable(tiny, tmp_path, cli):
@@ -227,7 +231,9 @@ def test_llama_cpp_gives_the_memorised_answers(tiny, tmp_path):
     with (llama := LlamaCpp(tmp_path / "decide.gguf", 256, ["head"])).running():
         for example in refzoo.training_task(model).read(DECISIONS):
             assert (
-                example.labelled.target[llama.forward(example.row.ids, 0, example.row.option_rows)["head"].argmax()]
+                example.labelled.target[
+                    llama.forward(example.tokens.ids, 0, example.tokens.option_rows)["head"].argmax()
+                ]
                 > 0.5
             )
 

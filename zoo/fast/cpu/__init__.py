@@ -1,1 +1,1 @@
-"""The CPU's kernels, in numba, and the fused step that is made of them."""
+"""The CPU's kernels, in numba."""

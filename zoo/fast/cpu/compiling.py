@@ -1,12 +1,13 @@
 """How numba compiles the kernels, and what the processor that it compiles for can do."""
 
+import ctypes
 import pickle
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
-from llvmlite import binding
-from numba.core import event
+from llvmlite import binding, ir
 from numba.core.registry import cpu_target
 
 from refzoo.loaders.progress import say
@@ -17,21 +18,9 @@ SUMS = {"reassoc", "contract"}  # A sum may be reordered, but NaN and infinity k
 helper = numba.njit(error_model="numpy", fastmath=SUMS)
 
 
-class _Announcer(event.Listener):
-    """Says once that numba is compiling. Code that comes from its cache goes through no pass of the compiler."""
-
-    has_spoken = False
-
-    def on_start(self, started: event.Event) -> None:
-        if not self.has_spoken:
-            self.has_spoken = True
-            say("Compiling the kernels that this model needs. They are kept for the next run.")
-
-    def on_end(self, ended: event.Event) -> None:
-        pass
-
-
-_ANNOUNCER = _Announcer()
+@cache
+def _announce() -> None:
+    say("Compiling the kernels that this model needs. They are kept for the next run.")
 
 
 def c_function(function: Callable[..., int | None], signature: Any, reorder_sums: bool = False) -> Any:
@@ -41,12 +30,34 @@ def c_function(function: Callable[..., int | None], signature: Any, reorder_sums
     """
     require(not numba.config.DISABLE_JIT, "the packed and fused kernels must be compiled; unset NUMBA_DISABLE_JIT")
     options = {"error_model": "numpy", "fastmath": SUMS if reorder_sums else False}
-    with event.install_listener("numba:run_pass", _ANNOUNCER):
-        try:
-            return numba.cfunc(signature, cache=True, **options)(function)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-            # No folder can be written, the disk is full, or the cache is damaged. Each run then compiles for itself.
-            return numba.cfunc(signature, cache=False, **options)(function)
+    try:
+        compiled = numba.cfunc(signature, cache=True, **options)(function)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        # No folder can be written, the disk is full, or the cache is damaged. Each run then compiles for itself.
+        compiled = numba.cfunc(signature, cache=False, **options)(function)
+    if not compiled.cache_hits:
+        _announce()
+    return compiled
+
+
+def emitted_function(emit: Callable[[ir.IRBuilder], None], operands: int) -> Callable[..., None]:
+    """Compiles what `emit` writes, as a function of 64-bit integers that runs without Python's lock.
+
+    For a small function this is ten times as fast as numba's cache, whose first use imports most of numba.
+    """
+    triple, name, features = target()
+    module = ir.Module()
+    module.triple = triple
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * operands), "emitted")
+    builder = ir.IRBuilder(function.append_basic_block())
+    emit(builder)
+    builder.ret_void()
+    machine = binding.Target.from_triple(triple).create_target_machine(name, features, jit=True)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+    engine.finalize_object()
+    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * operands)(engine.get_function_address(function.name))
+    vars(compiled)["engine"] = engine  # The machine code lives as long as its engine.
+    return compiled
 
 
 def target() -> tuple[str, str, str]:

@@ -1,11 +1,12 @@
 """A linear layer that shares one row's product among the threads, for machines on which `F.linear` does not."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle, islice
 from statistics import median
+from timeit import timeit
 
 import torch
 from torch import Tensor, nn
@@ -35,33 +36,28 @@ class ThreadedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         is_one_row = x.numel() == x.shape[-1] == weight.shape[1]
-        as_measured = x.is_cpu and x.dtype == torch.float32 and self._threads == _thread_count()
+        # `torch.compile` cannot trace the number of threads, and chooses its own product.
+        threads = None if torch.compiler.is_compiling() else torch.get_num_threads()
+        as_measured = x.is_cpu and x.dtype == torch.float32 and self._threads == threads
         if not (is_one_row and as_measured and weight.is_contiguous() and has_shipped_forward(nn.Linear)):
             return super().forward(x)
         y = threaded_product(x, weight).view(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias
 
 
-def _thread_count() -> int | None:
-    """None under `torch.compile`, which cannot trace the question and chooses its own product."""
-    return None if torch.compiler.is_compiling() else torch.get_num_threads()
-
-
 def speed_up_rows(module: nn.Module) -> None:
     """Times both products on the module's own matrices, and swaps the layers of each shape for which ours wins."""
     by_shape: dict[torch.Size, list[nn.Linear]] = defaultdict(list)
     for layer in module.modules():
-        if type(layer) is nn.Linear and _may_gain(layer.weight):
+        if type(layer) is not nn.Linear:
+            continue
+        if layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= FEWEST_WEIGHTS:
             by_shape[layer.weight.shape].append(layer)
     for layers in by_shape.values():
         if threading_gain([layer.weight.detach() for layer in layers]) >= NEEDED_GAIN:
             for layer in layers:
                 layer.__class__ = ThreadedLinear
                 vars(layer)["_threads"] = torch.get_num_threads()
-
-
-def _may_gain(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= FEWEST_WEIGHTS
 
 
 def threading_gain(weights: Sequence[Tensor]) -> float:
@@ -73,10 +69,7 @@ def threading_gain(weights: Sequence[Tensor]) -> float:
     x = torch.ones(1, 1, columns, dtype=torch.float32, device="cpu")
 
     def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
-        weight = next(pieces)
-        start = time.perf_counter()
-        product(x, weight)
-        return time.perf_counter() - start
+        return timeit(partial(product, x, next(pieces)), number=1)
 
     gains = (seconds(F.linear) / seconds(threaded_product) for _ in range(TRIALS + 1))
     return median(islice(gains, 1, None))  # The first trial starts the threads.

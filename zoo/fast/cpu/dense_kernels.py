@@ -10,8 +10,8 @@ from numba.extending import intrinsic
 
 from .block_kernels import KERNEL
 from .compiling import c_function
-from .halves import widen_bfloat16, widen_float16
 from .pointers import floats, floats_from, read_integers
+from .vectors import widen_bfloat16, widen_float16
 
 WIDEN = {"F16": widen_float16, "BF16": widen_bfloat16}
 

@@ -1,10 +1,11 @@
 """Writes programs, and runs them on PyTorch's own OpenMP threads, so that no second pool competes with it."""
 
 import ctypes
+import warnings
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import torch
 from numba import types
@@ -28,29 +29,17 @@ FEWEST_FOR_A_PANEL = 3  # For fewer rows of x, unpacking the codes for each take
 START_TEAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
-class OpenMP(NamedTuple):
-    start_team: Callable[[int, int, int, int], None]
-    # The team's threads call the functions at these addresses.
-    get_thread: int
-    get_threads: int
-    barrier: int
-
-
 @cache
-def _openmp() -> OpenMP | None:
-    """None if PyTorch was built without OpenMP, or its libraries do not show it, as on Windows."""
+def _openmp() -> tuple[Callable[..., None] | None, list[int]]:
+    """The function that starts a team, and the addresses of those that its threads call. Windows has neither."""
     try:
         library = ctypes.CDLL(torch._C.__file__)
         names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
         start_team, *others = (ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
     except (OSError, AttributeError):  # ctypes raises the second for a name that the library lacks.
-        return None
-    return OpenMP(START_TEAM(start_team), *others)
-
-
-def kernel_threads() -> int:
-    """How many threads run a program."""
-    return torch.get_num_threads() if _openmp() else 1
+        warnings.warn("PyTorch's OpenMP cannot be reached, so the kernels have one thread", stacklevel=2)
+        return None, []
+    return START_TEAM(start_team), others
 
 
 def _walk(table: int) -> None:
@@ -83,8 +72,7 @@ class Program:
         self._table = array("q")
         self._walker = walker()
         self._held: list[object] = []  # This keeps alive everything that the table points into.
-        openmp = _openmp()
-        functions = [openmp.get_thread, openmp.get_threads, openmp.barrier] if openmp else []
+        self._start_team, functions = _openmp()
         self._add_row([0, *functions])
 
     def add(self, instruction: Instruction, *operands: Operand, wait: bool = True) -> None:
@@ -100,20 +88,18 @@ class Program:
         bias: Tensor | None = None,
         residual: Tensor | None = None,
         wait: bool = True,
-        streams: int | None = None,
+        streams: int = 1,
     ) -> None:
         """y [batch, rows] = x · Wᵀ + bias, and residual += y. All are contiguous float32.
 
-        `streams` is how many tiles one row of x meets at once. By default, it is what is fastest on this machine.
+        `streams` is how many tiles one row of x meets at once. `races.py` finds the fastest number.
         """
-        from .streams import fastest_streams  # That module runs programs.
-
-        *_tensors, rows, columns = descriptor
+        *_tensors, rows, _columns = descriptor
         batch = len(x)
         if kind not in LAYOUTS:
             kernel = dense_kernel(kind)
         elif batch < FEWEST_FOR_A_PANEL:
-            kernel = row_kernel(kind, streams or fastest_streams(cast(int, rows) * cast(int, columns)))
+            kernel = row_kernel(kind, streams)
         else:
             kernel = panel_kernel()
             descriptor = (*descriptor, unpacking_kernel(kind).address)
@@ -121,9 +107,8 @@ class Program:
 
     def run(self) -> None:
         table, _ = self._table.buffer_info()
-        openmp = _openmp()
-        if openmp:
-            openmp.start_team(self._walker.address, table, torch.get_num_threads(), 0)
+        if self._start_team:
+            self._start_team(self._walker.address, table, torch.get_num_threads(), 0)
         else:
             self._walker.ctypes(table)
 

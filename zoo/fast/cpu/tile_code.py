@@ -6,9 +6,8 @@ from functools import reduce
 from llvmlite import ir
 from numba.core import cgutils
 
-from .halves import widen_float16
 from .tiles import LANES, RUN, WORD_BITS, Layout
-from .vectors import BYTE, FLOATS, I64, INT, INTS, SHORT, Emitter
+from .vectors import BYTE, FLOATS, I64, INT, INTS, SHORT, Emitter, widen_float16
 
 AHEAD = 32  # A tile is prefetched by this many vectors.
 

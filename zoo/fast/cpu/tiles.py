@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from refzoo.ops.blocks import FORMATS, IQ4_LEVELS, block_size
+from refzoo.ops.blocks import IQ4_LEVELS
 
 LANES = 16
 WORD_BITS = 32
-QUAD = 4  # Before they are packed, this many codes fill a word, with a byte each.
 RUN = 32  # This many codes fill a whole number of words, however many bits each has.
 
 
@@ -72,55 +70,3 @@ def empty_tiles(kind: str, rows: int, columns: int, device: torch.device | str =
         halves=empty(columns // layout.block * layout.factors, torch.float16),
         smalls=empty(small_groups * layout.factors, torch.int8),
     )
-
-
-def fill_tiles(tiles: Tiles, first_row: int, data: Tensor, kind: str) -> None:
-    """Lays out `data`, the file's bytes of the rows from `first_row`, which starts a tile."""
-    layout = LAYOUTS[kind]
-    _, block_bytes = block_size(kind)
-    if len(data) % LANES:
-        data = F.pad(data, (0, 0, 0, -len(data) % LANES))
-    count = len(data) // LANES
-    own = slice(first_row // LANES, first_row // LANES + count)
-    fields = FORMATS[kind](data.reshape(-1, block_bytes))
-
-    # With a run's quads on the first axis, every step from here on is one long loop, which PyTorch does fastest.
-    by_row = fields.codes.contiguous().view(torch.int32).view(count, LANES, -1, RUN // QUAD)
-    quads = by_row.permute(3, 0, 2, 1).contiguous()
-    if layout.offset and not layout.levels:
-        quads.view(torch.uint8).add_(layout.offset)
-    tiles.words[own].view(count, -1, layout.bits, LANES).copy_(_pack(quads, layout.bits).permute(1, 2, 0, 3))
-
-    _interleave(tiles.halves[own], fields.d, fields.d_min)
-    if layout.has_small_scales:
-        _interleave(tiles.smalls[own], fields.scales, fields.minimums)
-
-
-def _pack(quads: Tensor, bits: int) -> Tensor:
-    """The runs' quads [8, …] to their words [bits, …]: one stream, with the first code in the lowest bits.
-
-    It overwrites `quads`, since fresh memory costs more than the arithmetic.
-    """
-    if bits == 8:
-        return quads
-    # The codes of a quad close ranks: the second of each pair moves down to the first, and then the second pair.
-    upper = quads >> 8
-    upper &= 0x00FF00FF
-    quads.add_(upper, alpha=2**bits - 2**8)
-    torch.bitwise_right_shift(quads, 16, out=upper)
-    quads.add_(upper, alpha=4**bits - 2**16)
-
-    words = torch.zeros_like(quads[:bits])
-    for number, quad in enumerate(quads):
-        word, shift = divmod(number * QUAD * bits, WORD_BITS)
-        words[word].bitwise_or_(quad << shift)
-        if shift + QUAD * bits > WORD_BITS:
-            words[word + 1].bitwise_or_(quad >> WORD_BITS - shift)
-    return words
-
-
-def _interleave(target: Tensor, *fields: Tensor | None) -> None:
-    """Writes the fields' values in turn into the tiles of `target`, with each row in its own lane."""
-    present = [field for field in fields if field is not None]
-    for place, field in enumerate(present):
-        target[:, place :: len(present)] = field.reshape(len(target), LANES, -1).mT

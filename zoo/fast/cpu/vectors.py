@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from .compiling import BYTES_LOOKED_UP
+from .compiling import BYTES_LOOKED_UP, CONVERTS_HALVES
 from .tiles import LANES
 
 BYTE = ir.IntType(8)
@@ -51,7 +51,7 @@ class Emitter:
         return self.in_every_lane(self.load(address, FLOAT, index))
 
     def in_every_lane(self, value: ir.Value) -> ir.Value:
-        in_first_lane = self.builder.insert_element(FLOATS(None), value, INT(0))
+        in_first_lane = self.builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT(0))
         return self.builder.shuffle_vector(in_first_lane, in_first_lane, INTS(None))
 
     def total(self, vector: ir.Value) -> ir.Value:
@@ -95,3 +95,37 @@ class Emitter:
     def _lanes(self, first: ir.Value, second: ir.Value, chosen: range) -> ir.Value:
         """Some lanes of two vectors, which are counted as one."""
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT, len(chosen))(list(chosen)))
+
+
+def _shaped_like(bits: ir.Value, element: ir.Type) -> ir.Type:
+    """The functions that widen 16-bit floats take one value's bits, or a vector."""
+    return ir.VectorType(element, bits.type.count) if isinstance(bits.type, ir.VectorType) else element
+
+
+def widen_bfloat16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """A bfloat16 is the upper half of a float32."""
+    integer = _shaped_like(bits, INT)
+    upper = builder.shl(builder.zext(bits, integer), integer(16))
+    return builder.bitcast(upper, _shaped_like(bits, FLOAT))
+
+
+def widen_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """A float16 has a sign, 5 bits of exponent biased by 15, and 10 of fraction. A float32 has 8, by 127, and 23."""
+    single = _shaped_like(bits, FLOAT)
+    if CONVERTS_HALVES:
+        return builder.fpext(builder.bitcast(bits, _shaped_like(bits, ir.HalfType())), single)
+
+    integer = _shaped_like(bits, INT)
+    wide = builder.zext(bits, integer)
+    sign = builder.shl(builder.and_(wide, integer(0x8000)), integer(16))
+    magnitude = builder.and_(wide, integer(0x7FFF))
+    exponent = builder.lshr(magnitude, integer(10))
+    aligned = builder.shl(magnitude, integer(23 - 10))
+
+    normal = builder.add(aligned, integer((127 - 15) << 23))
+    infinite_or_nan = builder.or_(aligned, integer(0xFF << 23))
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, single), single(2.0**-24)), integer)
+
+    result = builder.select(builder.icmp_unsigned("==", exponent, integer(31)), infinite_or_nan, normal)
+    result = builder.select(builder.icmp_unsigned("==", exponent, integer(0)), subnormal, result)
+    return builder.bitcast(builder.or_(sign, result), single)

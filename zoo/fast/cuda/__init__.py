@@ -1,1 +1,1 @@
-"""The fast paths on a GPU."""
+"""The GPU's kernels, in Triton."""

@@ -7,13 +7,12 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from refzoo.fast.matrices import Matrix
 from refzoo.ops.blocks import FORMATS, dequantize
-
-from ..matrices import Matrix
 
 KINDS = (*FORMATS, "F16", "BF16")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-GROUP = 16  # The kernels read so many weights together.
+GROUP = 16  # The kernels read this many weights together.
 LARGEST_BATCH = 8  # The product reads the weights again for each row of x, so for more they are unpacked once.
 CHECKED_ROWS = 67  # They fill no whole number of tiles.
 SUMMING_ERROR = 1e-5  # of Σ |x| · |w|

@@ -1,0 +1,1 @@
+"""LoRA adapters, as peft and llama.cpp store them."""

@@ -1,0 +1,1 @@
+"""Decision models, embedders, rerankers and classifiers."""

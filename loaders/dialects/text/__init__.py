@@ -1,0 +1,1 @@
+"""Language models, and the text backbone that every head shares."""

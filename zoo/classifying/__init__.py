@@ -1,1 +1,0 @@
-"""Texts, and pairs of a query and a document, to probabilities."""

@@ -1,0 +1,1 @@
+"""The one reader of users' rows: files, lists and typed tables."""

@@ -1,0 +1,1 @@
+"""Figures on labelled rows, the drift between two files, and calibration."""

@@ -1,0 +1,1 @@
+"""The replay, the limits and the report."""

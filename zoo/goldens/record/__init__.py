@@ -1,0 +1,1 @@
+"""Running a model, and storing what it gave."""
