@@ -88,6 +88,8 @@ def refuse_model_type(name: str) -> RefzooError:
         reason = "Cohere Transcribe 2.0 is another network; use CohereLabs/cohere-transcribe-03-2026"
     elif plain == "cohere-transcribe":
         reason = "this is CrispASR's GGUF dialect; use transcribe.cpp's (handy-computer/cohere-transcribe-03-2026-gguf)"
+    elif plain == "refzoo":
+        reason = "this is Trainer's checkpoint of an as_transformers view; write the trained model with model.save"
     else:
         supported = f"refzoo runs {', '.join(FAMILIES)}, its heads on those backbones, and Cohere Transcribe"
         reason = f"{supported}. `inspect` and load_state_dict(…, names='file') read any file"

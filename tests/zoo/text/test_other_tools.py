@@ -92,6 +92,8 @@ def test_trainer_trains_evaluates_and_resumes(tiny):
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-3)
     trainer_of(resumed.as_transformers()[0]).train("run/checkpoint-1")
     assert nmse(resumed.logits(TEXT), model.logits(TEXT)) < 1e-9
+    with pytest.raises(RefzooError, match="write the trained model with"):
+        refzoo.load("run/checkpoint-1")
 
 
 def test_sft_with_its_defaults_trains_lora_beside_packed_weights(tiny):
