@@ -21,7 +21,7 @@ from .dialects.text.quantised_folder import fp8_block
 from .lora import BASE_FINGERPRINT, Adapter
 from .registry import architecture_for, architecture_in, architecture_of
 from .tables import Row
-from .tokenizers import tokenizer, tokenizer_gguf
+from .tokenizers import tokenizer_folder, tokenizer_gguf
 from .tokenizers.tokenizer import Tokenizer
 
 GIVE_BASE = "give its base with base= or --base"
@@ -173,8 +173,8 @@ def read_tokenizer(container: Gguf | Folder, base: Checkpoint | None = None) -> 
             return read_tokenizer(base.container)
         return tokenizer_gguf.read_tokenizer(decision_gguf.with_true_pre_tokenizer(container))
     if base and "tokenizer.json" not in container:
-        return tokenizer.with_settings(read_tokenizer(base.container), container)
-    own = tokenizer.read_tokenizer(container)
+        return tokenizer_folder.with_settings(read_tokenizer(base.container), container)
+    own = tokenizer_folder.read_tokenizer(container)
     if base and peft_folder.recognise(container) and _has_tokenizer(base.container):
         # peft saves no generation settings, which may name further end tokens.
         below = read_tokenizer(base.container)

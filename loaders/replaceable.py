@@ -17,7 +17,8 @@ from .containers.stored import ChosenRows, Stored
 from .dialects.heads.sentence_modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
 from .opening import read_checkpoint
 from .registry import Task, architecture_of, tiny_configs
-from .tokenizers.tokenizer import Tokenizer, read_tokenizer
+from .tokenizers.tokenizer import Tokenizer
+from .tokenizers.tokenizer_folder import read_tokenizer
 from .weights import plan
 
 INDEX = "model.safetensors.index.json"

@@ -10,7 +10,7 @@ from refzoo.loaders.dialects.heads.pooled import with_config
 from refzoo.loaders.dialects.heads.reranker_head import answer_ids
 from refzoo.loaders.dialects.heads.sentence_modules import modules_in
 from refzoo.loaders.lora import Adapter
-from refzoo.loaders.tokenizers.tokenizer import read_tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import read_tokenizer
 from refzoo.models import ClassifierConfig, DecoderConfig, EmbedderConfig, RerankerConfig
 from refzoo.ops.errors import RefzooError, require
 

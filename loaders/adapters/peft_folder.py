@@ -20,7 +20,7 @@ from refzoo.loaders.dialects.folder_writer import own_section
 from refzoo.loaders.dialects.text.family import family_of
 from refzoo.loaders.dialects.text.folder_keys import FolderKeys
 from refzoo.loaders.lora import Adapter, Factor, LowRank, TrainedAdapter, pair_up
-from refzoo.loaders.tokenizers.tokenizer import write_tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import write_tokenizer
 from refzoo.models import ClassifierConfig, DecoderConfig, ModelConfig, backbone_of
 from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops.blocks import PLAIN_TYPES

@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import refzoo
 from helpers import DEVICES, close, edit_json
-from refzoo.loaders.tokenizers.tokenizer import write_tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import write_tokenizer
 from refzoo.models.reranker import QWEN_TEMPLATE
 from refzoo.tiny_models import randomise, tiny_model
 from refzoo.tiny_tokenizers import tiny_embedding_tokenizer, tiny_rerank_tokenizer

@@ -19,7 +19,8 @@ from torch.nn import functional as F
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 
 from refzoo.loaders.edits import is_exactly, replaced_method
-from refzoo.loaders.tokenizers.tokenizer import Tokenizer, token_id_settings, write_tokenizer
+from refzoo.loaders.tokenizers.tokenizer import Tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import token_id_settings, write_tokenizer
 from refzoo.models import CausalLM
 from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops import KVCache

@@ -10,7 +10,7 @@ from refzoo.loaders.containers.json_files import write_json
 from refzoo.loaders.containers.settings import Settings
 from refzoo.loaders.dialects.folder_writer import own_section, read_own_metadata, stored_dtype, write_weights
 from refzoo.loaders.tables import Row
-from refzoo.loaders.tokenizers.tokenizer import token_id_settings, write_tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import token_id_settings, write_tokenizer
 from refzoo.models import CohereAsrConfig, ConformerConfig
 from refzoo.models.cohere_asr import LANGUAGES
 from refzoo.models.conformer import SUBSAMPLING

@@ -16,7 +16,7 @@ from refzoo.loaders.dialects.folder_writer import own_section, read_own_metadata
 from refzoo.loaders.dialects.text.family import family_of
 from refzoo.loaders.dialects.text.text_folder import read_backbone
 from refzoo.loaders.tables import Row
-from refzoo.loaders.tokenizers.tokenizer import token_id_settings, write_tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import token_id_settings, write_tokenizer
 from refzoo.models import Decision2Config, DecoderConfig
 from refzoo.models.decision2 import QUESTION_TYPES
 from refzoo.ops.errors import require

@@ -12,7 +12,7 @@ from refzoo.loaders.containers.folders import Folder
 from refzoo.loaders.containers.json_files import write_json
 from refzoo.loaders.dialects.text import text_folder
 from refzoo.loaders.tokenizers.rerank_template import jinja_template, plain_template
-from refzoo.loaders.tokenizers.tokenizer import read_tokenizer
+from refzoo.loaders.tokenizers.tokenizer_folder import read_tokenizer
 from refzoo.models import ClassifierConfig, DecoderConfig, RerankerConfig
 from refzoo.models.reranker import ANSWERS
 from refzoo.ops.errors import blame
