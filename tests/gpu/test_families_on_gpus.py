@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 import refzoo
 from helpers import GPU, IS_SIMULATED, REQUEST, TEXTS, close, nmse, noise, outputs, same_json
 from refzoo import plots
-from refzoo.goldens.diagnose.diagnosis import Diagnosis, Outcome
+from refzoo.goldens.diagnose.diagnosis import Diagnosis
 from refzoo.goldens.diagnose.mistakes import MISTAKES
+from refzoo.goldens.diagnose.trials import Outcome
 from refzoo.goldens.record.precision import true_float32
 from refzoo.loaders import memory
 from refzoo.loaders.families import FAMILIES

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import product
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,37 +24,19 @@ from refzoo.watching import overriding
 from .explanations import Cause, Explanation, best_cause, is_conclusive
 from .layouts import Layouts
 from .mistakes import MISTAKES
-from .mistakes.mistake import Mistake, Setting, planted
+from .mistakes.mistake import Mistake, planted
 from .recording import Recording
 from .rules import derived_mistakes
 from .rules.scene import NEIGHBOURS, Scene, neighbour
+from .trials import Outcome, Scope, Trial, best_fit
 
 BLOCK_BUDGET = 10_000  # One diagnosis runs no more blocks, though a candidate with few tensors leaves many to try.
 SHORT_PROMPT = 128  # tokens
 LATE_POSITION = 64  # A failure that starts this late is first sought among the mistakes at a boundary.
 MOST_RECORDED = 2**13  # tokens times suspected blocks; past it, the rules' recording would take too much memory
 NAN_SLACK = 8  # Near the edge of a range, and in a sum, a port loses fewer values than a trial does.
-FIT_STEPS = 12
-FIT_FIRST_STEP = 1.02  # as a factor on the value
-FIT_PROGRESS = 0.7  # A fit goes on while each step leaves less than this share of the error.
 
-Scope = tuple[str, ...]  # the paths of the modules that make a mistake together
 Grouping = Callable[[str], str]  # Paths for which it gives the same text are one scope.
-
-
-class Trial(NamedTuple):
-    mistake: Mistake
-    scope: Scope
-    value: Setting
-    only_pass: str | None  # the prefix of the one pass that makes the mistake; None for all passes
-
-
-class Outcome(NamedTuple):
-    """How the failing tensor compares in a trial."""
-
-    trial: Trial
-    error: float = math.inf
-    residual: Tensor | None = None  # None if the trial gave no tensor to compare
 
 
 class _Reached(Exception):
@@ -266,7 +247,7 @@ class Diagnosis:
                 starts[place] = Outcome(trial, outcome.error)
         explanations += by_layout
         if not best_cause(explanations, self.failure):
-            explanations += [self._explain(self._fit(start.trial)) for start in starts.values()]
+            explanations += [self._explain(best_fit(start.trial, self._try)) for start in starts.values()]
         return best_cause(explanations, self.failure)
 
     def _fails_the_next_step(self, trial: Trial) -> bool:
@@ -352,26 +333,6 @@ class Diagnosis:
             return False
         return error_of(key, found.values, output[found.region]) > self.replay.limits.get(key, math.inf)
 
-    def _fit(self, start: Trial) -> Outcome:
-        """The secant method, for as long as the error falls fast."""
-        best = self._try(start)
-        previous = self._try(_scaled(start, FIT_FIRST_STEP))
-        for _ in range(FIT_STEPS):
-            shift = _secant_shift(best, previous)
-            if shift is None:
-                break
-            # The residual may be linear in the value's logarithm or in the value itself, so both steps are tried.
-            factors = (math.exp(shift), max(1 + shift, 0.01))
-            steps = [self._try(_scaled(best.trial, factor)) for factor in factors]
-            step = min(steps, key=lambda outcome: outcome.error)
-            if not step.error < FIT_PROGRESS * best.error and _overshoots(step, best):
-                step = self._try(_scaled(best.trial, math.exp(shift / 2)))
-            if not step.error < FIT_PROGRESS * best.error:
-                break
-            previous = best
-            best = step
-        return best
-
     @contextmanager
     def _skipping_other_blocks(self) -> Iterator[None]:
         """Inside the block, the blocks that are not suspected give their recorded output without running."""
@@ -388,31 +349,3 @@ class Diagnosis:
             for path in self.run.blocks.keys() - self.suspected_blocks:
                 stack.enter_context(overriding(self.modules[path], "forward", partial(recorded, path)))
             yield
-
-
-def _number(trial: Trial) -> float:
-    assert isinstance(trial.value, int | float)
-    return trial.value
-
-
-def _scaled(trial: Trial, factor: float) -> Trial:
-    return trial._replace(value=_number(trial) * factor)
-
-
-def _overshoots(step: Outcome, start: Outcome) -> bool:
-    """Whether the residual has changed direction, so that the right value lies between the two."""
-    if step.residual is None or start.residual is None or step.residual.shape != start.residual.shape:
-        return False
-    return bool(step.residual @ start.residual < 0)
-
-
-def _secant_shift(best: Outcome, previous: Outcome) -> float | None:
-    """The change in the value's logarithm that leaves the least residual, on the line through two outcomes."""
-    if best.residual is None or previous.residual is None or best.residual.shape != previous.residual.shape:
-        return None
-    if best.trial.value == previous.trial.value:
-        return None
-    distance = math.log(_number(best.trial) / _number(previous.trial))
-    slope = (best.residual - previous.residual) / distance
-    shift = -(slope @ best.residual) / (slope @ slope)
-    return float(shift.nan_to_num().clamp(-2, 2))
