@@ -39,6 +39,14 @@ class Fields(NamedTuple):
     minimums: Tensor | None = None  # uint8 [N, groups]
     levels: tuple[int, ...] | None = None  # Where there are any, `codes` holds places among them.
 
+    def steps(self) -> Tensor:
+        """[N, groups]: d · scale."""
+        return self.d if self.scales is None else self.d * self.scales
+
+    def offsets(self) -> Tensor | None:
+        """[N, groups]: d_min · minimum."""
+        return self.d_min if self.d_min is None or self.minimums is None else self.d_min * self.minimums
+
 
 def block_size(kind: str) -> tuple[int, int]:
     """Values and bytes in one block."""
@@ -176,13 +184,14 @@ def dequantize(data: Tensor, kind: str) -> Tensor:
 
 def values_of(fields: Fields) -> Tensor:
     """float32 [N, groups, values in a group]."""
-    codes, d, d_min, scales, minimums, levels = fields
-    if levels:
-        codes = d.new_tensor(levels).index_select(0, codes.int().flatten()).view(codes.shape)
-    steps = d if scales is None else d * scales
+    codes = fields.codes
+    steps = fields.steps()
+    offsets = fields.offsets()
+    if fields.levels:
+        codes = steps.new_tensor(fields.levels).index_select(0, codes.int().flatten()).view(codes.shape)
     values = codes.float().unflatten(1, (steps.shape[1], -1)).mul_(steps[..., None])
-    if d_min is not None:
-        values -= (d_min if minimums is None else d_min * minimums)[..., None]
+    if offsets is not None:
+        values -= offsets[..., None]
     return values
 
 

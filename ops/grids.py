@@ -67,12 +67,13 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, data: Tensor, kind: str) -> Self:
         """The grid of rows of blocks [rows, bytes]."""
-        _, d, d_min, scales, minimums, levels = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
-        steps = d if scales is None else d * scales
-        offsets = None
-        if d_min is not None:
-            offsets = (d_min if minimums is None else d_min * minimums).view(len(data), -1, 1)
-        return cls(kind, steps.view(len(data), -1, 1), offsets, d.new_tensor(levels) if levels else None)
+        fields = FORMATS[kind](data.reshape(-1, block_size(kind)[1]))
+        steps = fields.steps().view(len(data), -1, 1)
+        offsets = fields.offsets()
+        if offsets is not None:
+            offsets = offsets.view(len(data), -1, 1)
+        levels = steps.new_tensor(fields.levels) if fields.levels else None
+        return cls(kind, steps, offsets, levels)
 
     @property
     def gap(self) -> float:
