@@ -34,12 +34,14 @@ def serving_cause(replay: Replay, requests: Requests, number: int) -> Cause | No
         replay.judge()
     for key, exact in replay.exact.items():
         error = _last_error(replay, key, exact[-1])
+        if error == torch.inf:
+            return None
         if error > replay.limits[key]:
             wrong_pass = run.inputs.passes()[split_key(key)[0]]
             trials = Trials(run.module, own.ids[: wrong_pass.start + len(wrong_pass.ids)])
             scene = _scene(trials, requests, number)
             bound = min(replay.limits[key], LEFT * error)
-            return _first_fit(scene, partial(_last_error, replay, key), bound) if error < torch.inf else None
+            return _first_fit(scene, partial(_last_error, replay, key), bound)
     return None
 
 

@@ -28,6 +28,15 @@ class Shortcuts(NamedTuple):
 class StaticDecoder:
     """It serves one generation at a time. `prepare` must come before a step, and again unless `is_current`."""
 
+    # `prepare` sets these.
+    _settings: tuple[bool, str]
+    _view: Callable[..., Tensor]  # the module, with grouped experts and perhaps compiled blocks
+    _homes: list[dict[str, Tensor]]  # where each recurrent state is kept between steps
+    _outline: list[object]
+    _graph: torch.cuda.CUDAGraph | None
+    _ids: Tensor  # the graph's input
+    _logits: Tensor  # the graph's output
+
     def __init__(
         self, module: Decodable, batch: int, capacity: int, shortcuts: Shortcuts, bound: Mapping[str, object]
     ) -> None:
@@ -59,7 +68,7 @@ class StaticDecoder:
 
     def prepare(self, ids: Tensor) -> None:
         self._snapshot = None
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph = None
         with PREPARING:
             self.obstacle = self._obstacle() or self._build(ids)
         self._settings = self._torch_settings()
@@ -96,7 +105,7 @@ class StaticDecoder:
         experts = group_experts(self.module)
         if experts is None:
             return "some experts are packed, wrapped or changed"  # A graph would replay one token's choice of them.
-        self._view: Callable[..., Tensor] = view_with(self.module, experts)
+        self._view = view_with(self.module, experts)
         if self.shortcuts.compile:
             self._view = with_compiled_blocks(self._view)
         # These are copies, since a state may hold a tensor that a patch gave it.
