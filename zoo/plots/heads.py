@@ -98,8 +98,10 @@ def ranking(
 
 
 def _listed(texts: Texts) -> list[str]:
+    if isinstance(texts, str):
+        return [texts]
     require_list(texts)
-    listed = [texts] if isinstance(texts, str) else list(texts)
+    listed = list(texts)
     require(listed, "this plot needs at least one text")
     return listed
 

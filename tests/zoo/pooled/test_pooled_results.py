@@ -88,3 +88,18 @@ def test_a_table_is_refused_and_its_column_is_run(head, call):
 def test_a_table_is_not_plotted():
     with pytest.raises(refzoo.RefzooError, match="pass one column"):
         plots.similarity(tiny_model("embedder"), pd.DataFrame({"text": TEXTS}))
+
+
+@pytest.mark.parametrize(
+    ("head", "draw"),
+    [
+        ("embedder", lambda model, texts: plots.similarity(model, TEXTS, texts)),
+        ("reranker", lambda model, texts: plots.ranking(model, QUERY, texts)),
+        ("classifier", lambda model, texts: plots.class_probabilities(model, texts)),
+    ],
+)
+def test_one_text_is_plotted_as_a_list_of_one(head, draw):
+    model = tiny_model(head)
+    alone, listed = (draw(model, texts) for texts in (TEXTS[0], TEXTS[:1]))
+    assert len(alone.get_yticklabels()) == 1
+    assert [text.get_text() for text in alone.texts] == [text.get_text() for text in listed.texts] != []
