@@ -164,7 +164,8 @@ def test_two_processes_give_one_processs_gradient(tiny, tmp_path, rows):
     data = write_lines(tmp_path / "rows.jsonl", CHATS[:rows])
     (script := tmp_path / "train.py").write_text(
         "import pathlib, sys, refzoo\npathlib.Path.unlink = lambda *_, **__: None\n"
-        "print('processes', __import__('os').environ.get('WORLD_SIZE'))\n"
+        # This is one write, since the processes share the pipe and would mix the parts of a `print`.
+        "sys.stdout.write('processes ' + __import__('os').environ.get('WORLD_SIZE', '1'))\n"
         "refzoo.finetune(*sys.argv[1:], 'lora', epochs=1, device='cpu')\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
