@@ -23,8 +23,13 @@ def is_sharded(tensor: object) -> TypeGuard["DTensor"]:
     return isinstance(tensor, kind)
 
 
+def are_joined() -> bool:
+    """Whether this is one of several processes that work together."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def is_first_process() -> bool:
-    return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
+    return not are_joined() or distributed.get_rank() == 0
 
 
 @torch.no_grad()

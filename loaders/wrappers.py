@@ -1,5 +1,6 @@
 """Finds the model inside the wrappers that PyTorch puts around a module to compile, spread or checkpoint it."""
 
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 from torch import nn
@@ -30,10 +31,17 @@ def unwrapped(module: Wrapped) -> Wrapped:
 
 def unwrapped_tree(module: nn.Module) -> nn.Module:
     """A view with no wrapper at any depth, and so with the plain names. It shares the weights, and changes nothing."""
-    module = unwrapped(module)
-    children = {name: None if child is None else unwrapped_tree(child) for name, child in module._modules.items()}
-    if children == module._modules:
-        return module
-    view = object.__new__(type(module))
-    vars(view).update(vars(module), _modules=children)
-    return view
+    return with_children(unwrapped(module), unwrapped_tree)
+
+
+def with_children(module: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """A twin whose children have been through `change`, or the module itself if that changed none."""
+    children = {name: None if child is None else change(child) for name, child in module._modules.items()}
+    return module if children == module._modules else twin(module, _modules=children)
+
+
+def twin(module: nn.Module, **changes: object) -> nn.Module:
+    """A module that shares every attribute but these."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **changes)
+    return copy

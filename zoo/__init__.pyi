@@ -38,7 +38,6 @@ from .steps import CachedStep as CachedStep
 from .tasks.losses import balance_loss as balance_loss
 from .tasks.losses import decision_loss as decision_loss
 from .tasks.losses import next_token_loss as next_token_loss
-from .tasks.losses import router_logits as router_logits
 from .tasks.registry import training_task as training_task
 from .text.generation import Generation as Generation
 from .text.language import LanguageModel as LanguageModel
@@ -46,5 +45,6 @@ from .tiny_models import tiny as tiny
 from .tiny_models import tiny_config as tiny_config
 from .tiny_models import tiny_model as tiny_model
 from .training.finetuning import finetune as finetune
+from .watching import router_logits as router_logits
 
 __version__: str

@@ -39,3 +39,10 @@ def require_list(given: object, unit: str = "text") -> None:
     require(not is_table, f'{wanted}, not a {type(given).__name__}; pass one column, such as table["text"]')
     is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | set | frozenset)
     require(is_list, f"{wanted}, not {reprlib.repr(given)}")
+
+
+def are_ids(given: object, vocabulary: int, context: int) -> bool:
+    """Whether it is a row of token ids that a model of these sizes can run."""
+    if not isinstance(given, list) or not 0 < len(given) <= context:
+        return False
+    return all(type(token) is int and 0 <= token < vocabulary for token in given)

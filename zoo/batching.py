@@ -31,6 +31,12 @@ class TokenRow:
         return len(self.ids)
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both rows start with."""
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 def pad_right(rows: Sequence[Sequence[float]], fill: float = 0, device: torch.device | str = "cpu") -> Tensor:
     """[rows, the longest row's length], with `fill` after the end of each shorter row."""
     width = max(map(len, rows))

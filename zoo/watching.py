@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from refzoo.models.parts import blocks_of
-from refzoo.ops import Attention
+from refzoo.ops import Attention, Experts
 from refzoo.ops.errors import RefzooError
 from refzoo.ops.watching import ThreadHook, all_are_watched, hook_ids
 
@@ -71,6 +71,21 @@ def hooked(root: nn.Module, paths: Iterable[str], hook: Callable[[str, Output], 
             module = root.get_submodule(path)
             stack.enter_context(module.register_forward_hook(ThreadHook(partial(forward_hook, path))))
         yield
+
+
+@contextmanager
+def router_logits(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Collects the logits [B, T, E] of each router that runs. Unlike those of `capture`, they keep their gradient.
+
+    Call `backward` after the block, since gradient checkpointing would run the routers again.
+    """
+    seen: list[Tensor] = []
+    record = ThreadHook(lambda gate, inputs, logits: seen.append(logits))
+    with ExitStack() as stack:
+        for part in module.modules():
+            if isinstance(part, Experts):
+                stack.enter_context(part.gate.register_forward_hook(record))
+        yield seen
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from refzoo.goldens.judge.scope import Tolerance
+from refzoo.goldens.judge.scope import by_pattern
 
 from .judging import CaseJudge
 from .models import FORMATS
@@ -26,15 +26,9 @@ def repeating(name: str, port: Port, format: str, features: Sequence[str], timeo
         words += ["--arithmetic", judge.terms.arithmetic.name]
     if judge.terms.cache:
         words += ["--cache-type", judge.terms.cache.name]
-    for pattern, limit in _by_pattern(judge.tolerance).items():
+    for pattern, limit in by_pattern(judge.tolerance).items():
         words += ["--tolerance", f"{pattern}={limit}"]
     return shlex.join([*words, "--only", name])
-
-
-def _by_pattern(tolerance: Tolerance | None) -> Mapping[str, float]:
-    if tolerance is None:
-        return {}
-    return tolerance if isinstance(tolerance, Mapping) else {"**": tolerance}
 
 
 def _relative(word: str) -> str:

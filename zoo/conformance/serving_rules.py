@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from refzoo.batching import common_length
+
 from .stored_suite import History
 from .trials import EMPTY, NEWEST, Keys, Trial, Trials, Weights
 
@@ -72,11 +74,6 @@ def _filled(keys: Keys, count: int) -> Keys:
 
 def _with(keys: Keys, start: int, others: Keys) -> Keys:
     return (keys[:start] + others + keys[start + len(others) :])[: len(keys)]
-
-
-def _common(ids: list[int], others: list[int]) -> int:
-    pairs = list(zip(ids, others, strict=False))
-    return next((place for place, (one, other) in enumerate(pairs) if one != other), len(pairs))
 
 
 def _seeing(scene: Scene, cause: str, slots: Keys) -> Trial:
@@ -217,7 +214,7 @@ def _after(scene: Scene, count: int, prefix: str) -> Iterator[Trial]:
 def _after_a_hit(scene: Scene) -> Iterator[Trial]:
     """The prompt's first tokens are rightly taken from the cache, and the rest go wrong."""
     position, keys = scene.position, scene.keys
-    commons = [_common(scene.trials.ids, other.ids) for other in scene.others]
+    commons = [common_length(scene.trials.ids, other.ids) for other in scene.others]
     hits = {min(common, position) // size * size for common in commons for size in (1, *PAGES)} - {0}
     if position + 1 in commons:
         cause = "a prompt that is wholly in the cache, whose last token is run again after itself"
@@ -243,7 +240,7 @@ def _rejected_hits(scene: Scene) -> Iterator[Trial]:
     """Tokens are found in the cache that were rejected, and whose slots now hold the tokens that came instead."""
     for other in scene.others:
         for start, ids, accepted in other.history.rounds:
-            common = min(_common(scene.trials.ids, other.history.ids[:start] + ids), scene.position)
+            common = min(common_length(scene.trials.ids, other.history.ids[:start] + ids), scene.position)
             for end in range(start + accepted + 1, common + 1):
                 cause = f"a prefix cache that still lists tokens that {other.name} rejected, in a hit of {end} tokens"
                 yield Trial(cause, end, _filled(other.keys, end))
@@ -268,7 +265,7 @@ def _false_hits(scene: Scene) -> Iterator[Trial]:
             cause = f"a wrongly shared page: pages of {size} are found by their own tokens, whatever came before them"
             yield Trial(cause, len(past), past)
     for other in scene.others:
-        common = _common(ids, other.ids)
+        common = common_length(ids, other.ids)
         longest = min(position, len(other.ids))
         ends = {end for size in (1, *PAGES) for end in (common // size * size + size, longest // size * size)}
         for end in sorted(end for end in ends if common < end <= position):
@@ -291,7 +288,7 @@ def _in_one_prefill(scene: Scene) -> Iterator[Trial]:
 
 def _in_chunks(scene: Scene) -> Iterator[Trial]:
     """A prompt in two chunks. Whatever their size, the first of the suite's lengths that passes it has only two."""
-    shared = max((_common(scene.trials.ids, other.ids) for other in scene.others), default=0)
+    shared = max((common_length(scene.trials.ids, other.ids) for other in scene.others), default=0)
     for size in range(CHUNK_STEP, scene.position + 1, CHUNK_STEP):
         if 2 * size > scene.position:
             before = "a chunk or a cached prefix" if size <= shared else "a chunk"

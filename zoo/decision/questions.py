@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from refzoo.batching import common_length
 from refzoo.loaders.containers.json_files import check_depth
 from refzoo.loaders.plain_numbers import is_array, json_default
 from refzoo.loaders.tokenizers.tokenizer import Tokenizer
@@ -206,4 +207,4 @@ def shared_length(rows: Sequence[Row]) -> int:
     first = min(row.ids for row in rows)
     last = max(row.ids for row in rows)
     limit = min(row.option_rows[0] for row in rows)
-    return next((index for index in range(limit) if first[index] != last[index]), limit)
+    return min(common_length(first, last), limit)

@@ -7,6 +7,7 @@ from torch import distributed
 
 from refzoo.devices import Devices, is_one_device
 from refzoo.loaders.containers.sources import Source
+from refzoo.loaders.shards import are_joined
 from refzoo.model import AnyModel, Model
 from refzoo.ops.errors import require
 
@@ -21,18 +22,14 @@ def require_one_device(model: AnyModel | Source, device: Devices | None, gpu_lay
     require(not (is_spread or is_split), f"{cause}; leave out gpu_layers, maps and auto, or start without the launcher")
 
 
-def _are_joined() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
-
-
 def own_share(items: Sequence[T]) -> Sequence[T]:
     """The processes take the items in turn."""
-    return items[distributed.get_rank() :: distributed.get_world_size()] if _are_joined() else items
+    return items[distributed.get_rank() :: distributed.get_world_size()] if are_joined() else items
 
 
 def gathered(own: T) -> list[T]:
     """What each process gives, in their order."""
-    if not _are_joined():
+    if not are_joined():
         return [own]
     found = [own] * distributed.get_world_size()
     distributed.all_gather_object(found, own)

@@ -7,6 +7,7 @@ from types import FunctionType
 import torch
 from torch import nn
 
+from refzoo.loaders.wrappers import twin, with_children
 from refzoo.models.parts import CausalStack
 
 from .snapshot import namespaces_of
@@ -19,8 +20,7 @@ def view_with(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> nn
     """Only the modules above a stand-in are copied, and they share all else with their originals."""
     if module in stand_ins:
         return stand_ins[module]
-    children = {name: None if child is None else view_with(child, stand_ins) for name, child in module._modules.items()}
-    return module if children == module._modules else _twin(module, _modules=children)
+    return with_children(module, partial(view_with, stand_ins=stand_ins))
 
 
 def with_compiled_blocks(root: nn.Module) -> nn.Module:
@@ -30,7 +30,7 @@ def with_compiled_blocks(root: nn.Module) -> nn.Module:
     code = frozenset((name, value) for name, value in entries if isinstance(value, FunctionType) and name[:2] != "__")
     compiled = torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS)(_compiled_for(code))
     blocks = [block for stack in root.modules() if isinstance(stack, CausalStack) for block in stack.layers]
-    return view_with(root, {block: _twin(block, forward=partial(compiled, block)) for block in blocks})
+    return view_with(root, {block: twin(block, forward=partial(compiled, block)) for block in blocks})
 
 
 @cache
@@ -42,9 +42,3 @@ def _compiled_for(code: frozenset[tuple[str, FunctionType]]) -> Callable[..., ob
 
 def _run(block: nn.Module, *arguments: object, **keywords: object) -> object:
     return block(*arguments, **keywords)
-
-
-def _twin(module: nn.Module, **changes: object) -> nn.Module:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **changes)
-    return twin

@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from refzoo.arguments import require_count, require_list
+from refzoo.arguments import are_ids, require_count, require_list
 from refzoo.batching import TokenRow, in_batches
 from refzoo.loaders.plain_numbers import plain_tree
 from refzoo.loaders.progress import progress
@@ -79,10 +79,8 @@ class PooledModel(Model[Module, Config]):
         if isinstance(given, str):
             return {"": TokenRow(self.input_ids(given))}
         ids = plain_tree(given)
-        known = range(self.config.backbone.vocab_size)
-        is_list = isinstance(ids, list) and 0 < len(ids) <= self.config.context
-        are_ids = is_list and all(type(token) is int and token in known for token in ids)
-        require(are_ids, "give a text, or the list that model.input_ids makes")
+        fits = are_ids(ids, self.config.backbone.vocab_size, self.config.context)
+        require(fits, "give a text, or the list that model.input_ids makes")
         return {"": TokenRow(ids)}
 
     def _forward(self, ids: Tensor, rows: Sequence[TokenRow], needs_output: bool) -> Tensor:

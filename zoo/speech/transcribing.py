@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from refzoo.arguments import require_count
+from refzoo.arguments import are_ids, require_count
 from refzoo.batching import TokenRow, groups
 from refzoo.decoding import Decoded, NonFiniteLogits, generate_tokens
 from refzoo.loaders.plain_numbers import plain_tree
@@ -137,9 +137,8 @@ class SpeechModel(Model[CohereAsr, CohereAsrConfig]):
         fields = given if isinstance(given, Mapping) else {"audio": given}
         require("audio" in fields and fields.keys() <= {"audio", "ids"}, "give a clip, or a dict with audio and ids")
         ids = plain_tree(fields.get("ids", self.prompt_ids()))
-        known = range(self.config.vocab_size)
-        are_ids = isinstance(ids, list) and all(type(token) is int and token in known for token in ids)
-        require(are_ids and 0 < len(ids) <= self.config.max_position_embeddings, "ids must be tokens that fit")
+        fits = are_ids(ids, self.config.vocab_size, self.config.max_position_embeddings)
+        require(fits, "ids must be tokens that fit")
         return {"": ClipRow(ids, read_chunk(cast(Audio, fields["audio"])))}
 
     def _forward(self, ids: Tensor, rows: Sequence[TokenRow], needs_output: bool) -> Tensor:

@@ -19,9 +19,9 @@ from refzoo.models import backbone_of
 from refzoo.models.decoder import ExpertsConfig
 from refzoo.models.heads import real_tokens
 from refzoo.ops.errors import RefzooError, require
-from refzoo.watching import Prompts, running
+from refzoo.watching import Prompts, router_logits, running
 
-from .losses import Routing, router_logits, summed_routing
+from .losses import Routing, summed_routing
 from .trained_rows import read_record
 
 Batch = dict[str, Tensor]

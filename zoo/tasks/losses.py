@@ -1,7 +1,6 @@
 """The losses, in float32. The balance loss keeps a mixture of experts from sending all its tokens to a few."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,6 @@ from refzoo.arguments import require_count
 from refzoo.ops import Experts
 from refzoo.ops.errors import require
 from refzoo.ops.norms import at_least_float32
-from refzoo.ops.watching import ThreadHook
 
 IGNORED = -100
 
@@ -98,25 +96,8 @@ def balance_loss(router_logits: Sequence[Tensor], used: int, real: Tensor | None
     return summed_routing(router_logits, used, real).balance_loss()
 
 
-@contextmanager
-def router_logits(module: nn.Module) -> Iterator[list[Tensor]]:
-    """Collects the logits [B, T, E] of each router that runs. Unlike those of `capture`, they keep their gradient.
-
-    Call `backward` after the block, since gradient checkpointing would run the routers again.
-    """
-    seen: list[Tensor] = []
-    record = ThreadHook(lambda gate, inputs, logits: seen.append(logits))
-    with ExitStack() as stack:
-        for mixture in _mixtures(module):
-            stack.enter_context(mixture.gate.register_forward_hook(record))
-        yield seen
-
-
 def trained_expert_weights(module: nn.Module) -> list[nn.Parameter]:
     """Those that a batch leaves out if none of its tokens chooses their expert."""
-    weights = (weight for mixture in _mixtures(module) for weight in mixture.experts.parameters())
+    mixtures = (part for part in module.modules() if isinstance(part, Experts))
+    weights = (weight for mixture in mixtures for weight in mixture.experts.parameters())
     return [weight for weight in weights if weight.requires_grad]
-
-
-def _mixtures(module: nn.Module) -> list[Experts]:
-    return [part for part in module.modules() if isinstance(part, Experts)]

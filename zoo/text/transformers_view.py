@@ -4,8 +4,8 @@ import copy
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -25,9 +25,8 @@ from refzoo.models import CausalLM
 from refzoo.models.decoder import ExpertsConfig
 from refzoo.ops import KVCache
 from refzoo.ops.errors import RefzooError, require
-from refzoo.ops.experts import Experts
 from refzoo.ops.watching import is_watched
-from refzoo.watching import Prompts, checkpointing, hooked, running
+from refzoo.watching import Prompts, checkpointing, hooked, router_logits, running
 
 OLDEST = "5.27"  # Within version 5, transformers has renamed the cache and much of its interface.
 if Version(transformers.__version__) < Version(OLDEST):
@@ -215,10 +214,10 @@ class RefzooForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
 
             real = None if attention_mask is None else attention_mask[:, -ids.shape[1] :]
             used = self.config.num_experts_per_tok
-            aux_loss = load_balancing_loss_func(tuple(routed), self.config.num_experts, used, real)
+            aux_loss = load_balancing_loss_func(_by_token(routed), self.config.num_experts, used, real)
             loss = None if loss is None else loss + self.config.router_aux_loss_coef * aux_loss
         output = MoeCausalLMOutputWithPast(
-            loss=loss, aux_loss=aux_loss, logits=logits, cache=cache, router_logits=tuple(routed) or None
+            loss=loss, aux_loss=aux_loss, logits=logits, cache=cache, router_logits=_by_token(routed)
         )
         return output.to_tuple() if return_dict is False else output
 
@@ -251,26 +250,16 @@ class RefzooForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
             self._routing(output_router_logits) as routed,
         ):
             self._run(ids, attention_mask, position_ids, None, keep=ids[:, :0])
-        return MoeModelOutputWithPast(last_hidden_state=hidden[-1], router_logits=tuple(routed) or None)
+        return MoeModelOutputWithPast(last_hidden_state=hidden[-1], router_logits=_by_token(routed))
 
     @property
     def _recomputes(self) -> bool:
         return self.gradient_checkpointing and self.training and torch.is_grad_enabled()
 
-    @contextmanager
-    def _routing(self, is_wanted: bool | None) -> Iterator[list[Tensor]]:
-        """Collects each router's logits [B·T, E]."""
+    def _routing(self, is_wanted: bool | None) -> AbstractContextManager[list[Tensor]]:
         if is_wanted is None:
             is_wanted = getattr(self.config, "output_router_logits", False)
-        parts = self.live.named_modules() if is_wanted else ()
-        routers = [f"{path}.gate" for path, part in parts if isinstance(part, Experts)]
-        routed: list[Tensor] = []
-
-        def keep(path: str, logits: Tensor) -> None:
-            routed.append(logits.flatten(0, 1))
-
-        with hooked(self.live, routers, keep):
-            yield routed
+        return router_logits(self.live) if is_wanted else nullcontext([])
 
     def _run(
         self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None, keep: Tensor | None
@@ -298,6 +287,11 @@ class RefzooForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
                 held.restore(held)  # The grown keys are a view, which autograd cannot write to again. This clones them.
         with checkpointing(self.live) if self._recomputes and not held else nullcontext():
             return self.live(ids, positions=positions, mask=mask, cache=held, keep=keep)
+
+
+def _by_token(routed: list[Tensor]) -> tuple[Tensor, ...] | None:
+    """The routers' logits as transformers gives them, [B·T, E]."""
+    return tuple(logits.flatten(0, 1) for logits in routed) or None
 
 
 def _only_ids(ids: Tensor | None, others: Mapping[str, object]) -> Tensor:

@@ -72,14 +72,17 @@ def missing_names(required: Sequence[str], compared: Collection[str]) -> list[st
     return [name for name in required if name not in compared and name not in passes]
 
 
-def tolerances(given: Tolerance | None, order: Sequence[str], must_match: bool = True) -> dict[str, float]:
-    """The limit for each key that a pattern matches, in any pass. Of two patterns, the later one wins."""
+def by_pattern(given: Tolerance | None) -> Mapping[str, float]:
     if given is None:
         return {}
-    by_pattern = given if isinstance(given, Mapping) else {"**": given}
+    return given if isinstance(given, Mapping) else {"**": given}
+
+
+def tolerances(given: Tolerance | None, order: Sequence[str], must_match: bool = True) -> dict[str, float]:
+    """The limit for each key that a pattern matches, in any pass. Of two patterns, the later one wins."""
     paths = {path for _, path in map(split_key, order)}
     limits: dict[str, float] = {}
-    for pattern, value in by_pattern.items():
+    for pattern, value in by_pattern(given).items():
         limit = float(require_number(f"the tolerance for {pattern!r}", value))
         with blame("tolerance"):
             matches = set(select([*order, *paths] if must_match else [*order, *paths, pattern], pattern))

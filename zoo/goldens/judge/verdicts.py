@@ -6,6 +6,7 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor
 
+from refzoo.batching import common_length
 from refzoo.goldens.candidates.experts import experts_overlap, following, ports_choices
 from refzoo.goldens.candidates.shapes import LAST_POSITION, overlap
 from refzoo.goldens.record.arithmetic import Arithmetic
@@ -107,8 +108,7 @@ def choices_verdict(key: str, given: Tensor, ours: Route, limit: float, before: 
 
 
 def ids_failure(key: str, theirs: list[int], ours: list[int], start: int = 0) -> Line:
-    same = next((index for index, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), None)
-    place = min(len(theirs), len(ours)) if same is None else same
+    place = common_length(theirs, ours)
     shown = slice(place, place + TOKENS_SHOWN)
     fault = f"from position {start + place} the port has the ids {theirs[shown]}, and the golden {ours[shown]}"
     fault += f" ({len(theirs)} and {len(ours)} in all)"
